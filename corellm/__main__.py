@@ -1,0 +1,3 @@
+from corellm.cli import main
+
+raise SystemExit(main())

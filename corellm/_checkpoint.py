@@ -1,0 +1,164 @@
+"""Finds a model's files, on disk or on the hub, and reads its settings. It runs none of them."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from corellm.errors import ModelLoadError
+
+logger = logging.getLogger("corellm")
+
+_SETTINGS_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Hub:
+    """How to reach the Hugging Face hub."""
+
+    token: str | bool | None = None
+    cache_dir: str | None = None
+
+    def folder(
+        self, name: str, revision: str | None = None, files: list[str] = _SETTINGS_FILES
+    ) -> Path:
+        """Return `name` if it is a folder, or else download `files` of the repository so named."""
+        path = Path(name).expanduser()
+        if name and path.is_dir():
+            return path.absolute()
+        if path.exists() or name.startswith(("/", ".", "~")):
+            problem = "is not a folder" if path.exists() else "does not exist"
+            raise ModelLoadError(f"{name!r} {problem}. Give a folder or a Hugging Face id.")
+        try:
+            download = huggingface_hub.snapshot_download(
+                name,
+                revision=revision,
+                token=self.token,
+                cache_dir=self.cache_dir,
+                allow_patterns=files,
+            )
+        except Exception as error:
+            at = f" at revision {revision!r}" if revision else ""
+            raise ModelLoadError(
+                f"{name!r} is not a folder, and Hugging Face did not provide it{at}. Check the "
+                f"name, and set HF_TOKEN if the repository is gated or private. Cause: {error}"
+            ) from error
+        return Path(str(download))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, so a BOM or UTF-16 is understood
+    except (OSError, ValueError) as error:
+        raise ModelLoadError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise ModelLoadError(f"{path} must hold a JSON object.")
+    return content
+
+
+class Checkpoint:
+    """A model's settings, and the way to its weights."""
+
+    def __init__(
+        self,
+        name: str,
+        hub: Hub,
+        revision: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name, self._hub, self._revision = name, hub, revision
+        self.folder = hub.folder(name, revision)
+        self._settings = _override(read_json(self.folder / "config.json"), overrides or {})
+        if quantization := self._settings.get("quantization_config"):
+            raise ModelLoadError(
+                f"{name} is a quantized checkpoint ({quantization.get('quant_method')}), and "
+                "quantization is not supported. Use its float16 or bfloat16 original."
+            )
+        self.architectures: list[str] = self._settings.get("architectures") or []
+        if not self.architectures or not isinstance(self.architectures, list):
+            raise ModelLoadError(f'{self.folder / "config.json"} lists no "architectures".')
+        generation = self.folder / "generation_config.json"
+        self.generation_config = read_json(generation) if generation.exists() else {}
+
+    def load_config(self) -> Any:
+        """Return transformers' config object, which knows each family's defaults."""
+        import transformers
+
+        kind = self._settings.get("model_type")
+        known = kind in transformers.CONFIG_MAPPING
+        config_type = transformers.CONFIG_MAPPING[kind] if known else transformers.PreTrainedConfig
+        try:
+            config = config_type.from_dict(json.loads(json.dumps(self._settings)))
+        except Exception as error:
+            raise ModelLoadError(f"{self.folder / 'config.json'} is not valid: {error}") from error
+        base = (getattr(config, "rope_parameters", None) or {}).get("rope_theta")
+        if base and "rope_theta" not in json.dumps(self._settings):
+            logger.warning("%s gives no rope_theta. Using %s's default, %s.", self.name, kind, base)
+        return config
+
+    def eos_token_ids(self) -> set[int]:
+        found: set[int] = set()
+        for settings in (self._settings, self.generation_config):
+            ids = settings.get("eos_token_id")
+            ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
+            if not all(isinstance(token, int) for token in ids):
+                raise ModelLoadError(f"{self.name}: eos_token_id must hold integers, got {ids}.")
+            found.update(ids)
+        return found
+
+    def weight_files(self) -> list[Path]:
+        """Return the safetensors files, after downloading them if need be."""
+        names = [_SINGLE]
+        if (self.folder / _INDEX).exists() and not (self.folder / _SINGLE).exists():
+            weight_map = read_json(self.folder / _INDEX).get("weight_map")
+            if not isinstance(weight_map, dict):
+                raise ModelLoadError(f'{self.folder / _INDEX} has no "weight_map".')
+            names = sorted(set(weight_map.values()))
+        folder = self._hub.folder(self.name, self._revision, names)
+        if names == [_SINGLE] and not (folder / _SINGLE).exists():
+            names = sorted(path.name for path in folder.glob("model*.safetensors")) or names
+        if missing := [name for name in names if not (folder / name).is_file()]:
+            raise ModelLoadError(
+                f"{self.name} lacks {', '.join(missing)}. Download the model again, or, if its "
+                "weights are in another format, save them as safetensors."
+            )
+        return [folder / name for name in names]
+
+
+def _override(settings: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply `hf_overrides`. Rotary settings have three spellings, and any may meet any other."""
+    if {"rope_theta", "rope_scaling", "rope_parameters"} & overrides.keys():
+        parameters = settings.pop("rope_parameters", None)
+        rope = dict(settings.pop("rope_scaling", None) or parameters or {})
+        if base := rope.pop("rope_theta", None) or (parameters or {}).get("rope_theta"):
+            settings["rope_theta"] = base
+        if rope and "rope_parameters" not in overrides:
+            settings["rope_scaling"] = rope
+    return settings | dict(overrides)
+
+
+def context_length(config: Any) -> int | None:
+    """The longest sequence that the model's settings allow for."""
+    length = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if length and rope.get("rope_type") in ("linear", "yarn") and rope.get("factor"):
+        trained = rope.get("original_max_position_embeddings") or length
+        return max(length, int(trained * rope["factor"]))
+    return length
+
+
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    advice = "Pass tokenizer=... to take one from elsewhere, or skip_tokenizer_init=True."
+    if not any(any(folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model")):
+        raise ModelLoadError(f"{folder} holds no tokenizer. {advice}")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise ModelLoadError(f"Cannot load the tokenizer in {folder}: {error}. {advice}") from error

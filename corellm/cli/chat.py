@@ -1,0 +1,78 @@
+"""Talk to a model in the terminal."""
+
+import argparse
+import asyncio
+import contextlib
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from corellm.cli import options
+from corellm.sampling_params import RequestOutputKind, SamplingParams
+from corellm.text.chat import ChatFormat
+
+if TYPE_CHECKING:
+    from corellm.async_llm import AsyncLLM
+
+_HELP = "Ctrl-C stops an answer. /reset forgets the conversation. /exit or Ctrl-D leaves."
+
+
+def add_arguments(parser: argparse.ArgumentParser, plugins: Sequence[str]) -> None:
+    options.add_model_arguments(parser, plugins)
+    parser.add_argument("--system-prompt", metavar="TEXT", help="A system message to begin with.")
+    parser.add_argument("-q", "--quick", metavar="TEXT", help="Answer this one message, and leave.")
+
+
+def run(args: argparse.Namespace) -> int:
+    engine = options.engine_args(args)
+    params = options.sampling_params(args, max_tokens=None, output_kind=RequestOutputKind.DELTA)
+    opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
+
+    from corellm.async_llm import AsyncLLM
+
+    with AsyncLLM(engine) as llm:
+        if args.quick is not None:
+            _answer(llm, opening, args.quick, params)
+            return 0
+        if sys.stdin.isatty():
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401  (gives input() line editing)
+            print(_HELP)
+        messages = opening
+        while (line := _read()) != "/exit":
+            if line == "/reset":
+                messages = opening
+            elif line:
+                try:
+                    messages = _answer(llm, messages, line, params)
+                except ValueError as error:
+                    print(f"{error} /reset starts afresh.", file=sys.stderr)
+    return 0
+
+
+def _read() -> str:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return "/exit"
+
+
+def _answer(
+    llm: "AsyncLLM", history: list[dict[str, str]], line: str, params: SamplingParams
+) -> list[dict[str, str]]:
+    """Stream the answer to `line`, and return the conversation with both in it."""
+    messages, pieces = [*history, {"role": "user", "content": line}], []
+    tokenizer = llm._host.intake.tokenizer("chat")
+    text = ChatFormat(llm._host.chat_template).render(tokenizer, messages)
+
+    async def stream() -> None:
+        async for output in llm.generate(tokenizer.encode(text, add_special_tokens=False), params):
+            pieces.append(output.outputs[0].text)
+            print(pieces[-1], end="", flush=True)
+            if output.error:
+                raise ValueError(output.error)
+
+    with contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(stream())
+    print()
+    return [*messages, {"role": "assistant", "content": "".join(pieces)}]

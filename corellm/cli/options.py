@@ -1,0 +1,46 @@
+"""The arguments that `generate` and `chat` share."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from corellm._options import add_flags, option
+from corellm.config import EngineArgs
+from corellm.sampling_params import SamplingParams
+
+
+@dataclass
+class _Sampling:
+    max_tokens: int | None = option(None, "The most tokens to generate.")
+    min_tokens: int | None = option(None, "The fewest tokens to generate.")
+    temperature: float | None = option(None, "0 is greedy.")
+    top_p: float | None = option(None, "Sample from the likeliest tokens that hold this mass.")
+    top_k: int | None = option(None, "Sample from this many of the likeliest tokens.")
+    min_p: float | None = option(None, "Drop tokens below this share of the best's probability.")
+    repetition_penalty: float | None = option(None, "Above 1, discourages every token seen.")
+    presence_penalty: float | None = option(None, "Subtracted once from a generated token.")
+    frequency_penalty: float | None = option(None, "Subtracted for each time it was generated.")
+    stop: list[str] | None = option(None, "Strings that end the output.")
+    ignore_eos: bool | None = option(None, "Go on past the model's end token.")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, plugins: Sequence[str]) -> None:
+    parser.add_argument("name", nargs="?", metavar="MODEL", help="A folder or a Hugging Face id.")
+    add_flags(parser, "sampling options (unset ones are the model's)", _Sampling)
+    EngineArgs.add_cli_args(parser, plugins)
+
+
+def engine_args(args: argparse.Namespace) -> EngineArgs:
+    if args.name and args.model:
+        raise ValueError(f"The model is given twice: {args.name!r} and --model {args.model!r}.")
+    if not (args.name or args.model):
+        raise ValueError("Name a model: a folder or a Hugging Face id.")
+    engine = EngineArgs.from_cli_args(args)
+    engine.model = args.name or args.model
+    return engine
+
+
+def sampling_params(args: argparse.Namespace, **defaults: Any) -> SamplingParams:
+    given = {field.name: getattr(args, field.name) for field in fields(_Sampling)}
+    return SamplingParams(**defaults | {k: v for k, v in given.items() if v is not None})

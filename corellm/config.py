@@ -1,0 +1,155 @@
+"""The engine's options."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+from corellm import compat
+from corellm._options import add_flags, check_fields, option
+from corellm.plugins.discovery import PluginSet
+
+__all__ = ["AsyncEngineArgs", "EngineArgs", "FlexibleArgumentParser"]
+
+DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
+
+
+@dataclasses.dataclass(init=False)
+class EngineArgs:
+    """Every option of `LLM` and `AsyncLLM`. Keywords not listed here go to the plugins."""
+
+    model: str | None = option(None, "A model folder or a Hugging Face id.")
+    tokenizer: str | None = option(None, "A folder or id to take the tokenizer from instead.")
+    revision: str | None = option(None, "The model's branch, tag or commit on the hub.")
+    tokenizer_revision: str | None = option(None, "The same, for the tokenizer.")
+    hf_token: str | bool | None = option(None, "A hub token, in place of HF_TOKEN.")
+    download_dir: str | None = option(None, "Where downloads go, in place of the hub's cache.")
+    hf_overrides: dict[str, Any] | None = option(None, "Values that replace config.json's.")
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
+    chat_template: str | None = option(None, "A Jinja chat template, or the path of one.")
+    generation_config: Literal["auto", "corellm", "vllm"] = option(
+        "auto", "auto takes sampling defaults from generation_config.json; the others do not."
+    )
+    override_generation_config: dict[str, Any] | None = option(None, "Sampling defaults to use.")
+
+    device: str = option("auto", "auto, cpu, cuda or cuda:N.")
+    dtype: DType = option("auto", "The type of the weights, the activations and the KV cache.")
+    seed: int | None = option(None, "Makes requests without a seed of their own repeatable.")
+    tensor_parallel_size: int = option(1, "Ranks to split the model over.", minimum=1, flag="-tp")
+    enforce_eager: bool = option(False, "Use no CUDA graphs.")
+    async_scheduling: bool | None = option(
+        None, "Schedule a step while the one before it runs. On by default on a GPU."
+    )
+
+    max_model_len: int | None = option(
+        None, "The most tokens of a request, prompt included. The model's by default.", minimum=2
+    )
+    max_num_seqs: int | None = option(
+        None, "The most requests in a step. 512 on a GPU and 64 on a CPU by default.", minimum=1
+    )
+    max_num_batched_tokens: int | None = option(
+        None, "The most tokens in a step. 8192 on a GPU and 2048 on a CPU by default.", minimum=1
+    )
+    max_logprobs: int = option(20, "The most alternatives that a request may ask for.", minimum=0)
+    enable_chunked_prefill: bool = option(True, "Let a prompt span several steps.")
+    enable_prefix_caching: bool = option(True, "Reuse the KV blocks of equal prefixes.")
+    block_size: int = option(16, "Tokens in a KV block.", minimum=1)
+    gpu_memory_utilization: float = option(0.9, "The share of the GPU that this engine may use.")
+    kv_cache_memory_bytes: int | None = option(None, "The KV pool's size per rank.", minimum=1)
+    num_gpu_blocks_override: int | None = option(
+        None, "The KV pool's size in blocks, on any device.", minimum=1
+    )
+
+    plugins: list[Any] | None = option(None, "Plugins to add, by name or import path.")
+    disable_plugins: list[str] | None = option(None, "Installed plugins to leave out.")
+
+    # vLLM's scripts often pass these, and any value of theirs holds as it stands.
+    trust_remote_code: bool = option(False, "No effect: a model folder's code is never run.")
+    disable_log_stats: bool = option(False, "No effect: metrics are kept, and never logged.")
+    disable_custom_all_reduce: bool = option(False, "No effect: there is no custom all-reduce.")
+    swap_space: float = option(0, "No effect: preempted requests are recomputed.", minimum=0)
+
+    plugin_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __init__(self, model: Any = None, **options: Any) -> None:
+        self.plugin_options = dict(options.pop("plugin_options", {}))
+        for name, value in {"model": model, **options}.items():
+            setattr(self, name, value)
+        self._check()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.__dataclass_fields__:
+            self.plugin_options[name] = value
+        elif value is None:  # as from a flag that was not given
+            vars(self).pop(name, None)
+        elif hasattr(value, "__fspath__"):
+            vars(self)[name] = str(value)
+        elif name in ("dtype", "device"):  # torch's own objects are welcome
+            vars(self)[name] = str(value).removeprefix("torch.")
+        else:
+            vars(self)[name] = value
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["plugin_options"][name]
+        except KeyError:
+            raise AttributeError(f"EngineArgs has no option {name!r}") from None
+
+    def _check(self) -> None:
+        check_fields(self)
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise ValueError(
+                "gpu_memory_utilization must be above 0 and at most 1, "
+                f"got {self.gpu_memory_utilization}."
+            )
+
+    @staticmethod
+    def add_cli_args(
+        parser: argparse.ArgumentParser, plugins: Sequence[Any] = ()
+    ) -> argparse.ArgumentParser:
+        """Add a flag for each option of the engine, of the installed plugins and of `plugins`."""
+        add_flags(parser, "engine options", EngineArgs)
+        loaded = PluginSet(plugins, reserved=EngineArgs.__dataclass_fields__)
+        for name, options in loaded.option_types.items():
+            add_flags(parser, f"options of the {name} plugin", options)
+        for name, (_, neutral) in compat.NEUTRAL_ENGINE_OPTIONS.items():
+            if name not in loaded.option_owners:
+                is_switch = any(isinstance(value, bool) for value in neutral)
+                how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+                how = how if is_switch else {"type": _json_or_text}
+                parser.add_argument("--" + name.replace("_", "-"), help=argparse.SUPPRESS, **how)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        """Take the engine's and the plugins' options from `args`, and leave the rest."""
+        given = vars(args)
+        loaded = PluginSet(given.get("plugins") or (), reserved=cls.__dataclass_fields__)
+        names = {*cls.__dataclass_fields__, *loaded.option_owners, *compat.NEUTRAL_ENGINE_OPTIONS}
+        return cls(**{name: value for name, value in given.items() if name in names})
+
+
+class AsyncEngineArgs(EngineArgs):
+    """The same options, under the name that vLLM gives them for `AsyncLLM`."""
+
+
+class FlexibleArgumentParser(argparse.ArgumentParser):
+    """An argument parser that reads `--max_tokens` as `--max-tokens`."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = sys.argv[1:] if args is None else args
+        return super().parse_known_args([self._respell(word) for word in words], namespace)
+
+    def _respell(self, word: str) -> str:
+        flag, equals, value = word.partition("=")
+        dashed = flag.replace("_", "-")
+        return dashed + equals + value if dashed in self._option_string_actions else word
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

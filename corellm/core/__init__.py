@@ -1,0 +1,1 @@
+"""The engine: scheduler, KV cache, sampler and runner. Private."""

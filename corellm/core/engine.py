@@ -1,0 +1,154 @@
+"""The step loop."""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corellm.core import logprobs
+from corellm.core.drafting import Drafting
+from corellm.core.handlers import Handlers
+from corellm.core.plan import Plan
+from corellm.core.request import NewRequest, Request, Scores, Update
+from corellm.core.runner import Logits, Runner
+from corellm.core.sampler import Sampler, Samples
+from corellm.core.scheduler import Scheduler
+from corellm.core.workers import Workers
+
+
+@dataclass
+class _InFlight:
+    """A step that is enqueued. Its host tensors hold their values once `done` has passed."""
+
+    plan: Plan
+    prompt_scores: list[list[logprobs.PendingScores]]
+    samples: Samples | None = None
+    drafts: Tensor | None = None
+    done: torch.cuda.Event | None = None
+
+
+@dataclass
+class Engine:
+    """Only `prepare` and `discard` may be called while another thread is in a method."""
+
+    scheduler: Scheduler
+    runner: Runner
+    sampler: Sampler
+    handlers: Handlers
+    drafting: Drafting | None
+    workers: Workers
+    commands: deque[tuple[str, Any]]
+    _in_flight: _InFlight | None = None
+
+    def prepare(self, new: NewRequest) -> Request:
+        """Let the plugins check a request and get ready for it. Then `add` or `discard` it."""
+        request = Request(new)
+        try:
+            self.handlers.prepare(request)
+            self.sampler.prepare(request)
+        except BaseException:
+            self.discard(request)
+            raise
+        return request
+
+    def discard(self, request: Request) -> None:
+        self.handlers.on_close(request)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
+
+    def step(self) -> list[Update]:
+        """Enqueue one step, and return the results of the latest one that has finished.
+
+        With overlap, the device runs this step's forward pass while the host commits the step
+        before. Sampling comes after both, so logits processors always see the true history.
+        """
+        plan = self.scheduler.schedule()
+        updates, self.scheduler.failed = self.scheduler.failed, []
+        if plan is None:
+            if self._in_flight is None and not updates:
+                time.sleep(0.001)  # plugins are holding back all that waits
+            return updates + self._commit()
+        logits, prompt_scores = self._forward(plan)
+        updates += self._commit()
+        self._sample(_InFlight(plan, prompt_scores), logits)
+        if not self.runner.settings.overlap:
+            updates += self._commit()
+        return updates
+
+    def _forward(self, plan: Plan) -> tuple[Logits | None, list[list[logprobs.PendingScores]]]:
+        for request in plan.admitted:
+            self.sampler.admit(request)
+        if self.drafting is not None:
+            self.scheduler.expect_drafts(plan, self.drafting.plan(plan))
+        while self.commands:
+            plan.work.commands.append(self.commands.popleft())
+        self.workers.send(plan.work)
+        return self.runner.forward(plan.work)
+
+    def _sample(self, step: _InFlight, logits: Logits | None) -> None:
+        work = step.plan.work
+        if logits is not None:
+            step.samples = self.sampler.sample(step.plan, logits)
+            self.runner.accept(work, logits, step.samples.tokens)
+            step.samples.tokens = logprobs.download(step.samples.tokens)
+        if self.drafting is not None and (drafts := self.drafting.propose(step.plan)) is not None:
+            self.runner.store_drafts(work, drafts)
+            step.drafts = logprobs.download(drafts)
+        if self.runner.settings.device.type == "cuda":
+            step.done = torch.cuda.Event()
+            step.done.record()
+        self._in_flight = step
+        if step.samples is not None and step.samples.interrupt is not None:
+            raise StepInterrupted from step.samples.interrupt
+
+    def _commit(self) -> list[Update]:
+        step, self._in_flight = self._in_flight, None
+        if step is None:
+            return []
+        if step.done is not None:
+            step.done.synchronize()
+        work = step.plan.work
+        tokens: list[int] = []
+        scores: dict[int, Scores] = {}
+        if step.samples is not None:
+            tokens = step.samples.tokens.tolist()
+            read = logprobs.read_all(step.samples.scores)
+            scores = dict(zip(step.samples.scored_rows, read, strict=True))
+        prompts = {s.row: p for s, p in zip(work.scoring, step.prompt_scores, strict=True)}
+        proposed = iter(() if step.drafts is None else step.drafts.tolist())
+
+        updates, end, generated = [], 0, 0
+        rows = zip(step.plan.requests, work.counts.tolist(), work.samples.tolist(), strict=True)
+        for row, (request, count, samples) in enumerate(rows):
+            first, end = end, end + samples
+            drafts = _until_none(next(proposed)) if samples and work.next_drafts else []
+            if request.finish_reason:  # it ended after this step was scheduled
+                continue
+            verified = request.drafts[: samples - 1] if samples > 1 else None
+            update = self.scheduler.commit(request, count, tokens[first:end], drafts)
+            kept = update.token_ids
+            generated += len(kept)
+            if verified and self.drafting is not None:
+                accepted = sum(a == b for a, b in zip(verified, kept, strict=False))
+                self.drafting.observe(request, len(verified), accepted)
+            if first in scores and request.new.logprobs is not None:
+                update.logprobs = [scores[first + j] for j in range(len(kept))]
+            if row in prompts:
+                update.prompt_logprobs = logprobs.read_all(prompts[row])
+            if kept or update.finish_reason or update.prompt_logprobs:
+                updates.append(update)
+        self.scheduler.totals["generation_tokens"] += generated
+        return updates
+
+
+class StepInterrupted(KeyboardInterrupt):
+    """Ctrl-C hit a logits processor. The step was completed first, so the ranks still agree."""
+
+
+def _until_none(drafts: list[int]) -> list[int]:
+    return drafts[: drafts.index(-1)] if -1 in drafts else drafts

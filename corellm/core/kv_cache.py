@@ -1,0 +1,119 @@
+"""Decides which KV blocks each request holds, and which are kept for later requests to reuse."""
+
+from array import array
+from collections import OrderedDict
+from hashlib import blake2s, sha256
+
+from corellm.core.request import Request
+
+
+class KVCache:
+    """Blocks are numbered from 1, since block 0 takes the writes of padding.
+
+    A block enters the prefix cache once it is full and its tokens are committed. Its hash covers
+    every token up to its end, and the request's cache key.
+    """
+
+    def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
+        self.num_blocks, self.block_size = num_blocks, block_size
+        self.prefix_caching = prefix_caching
+        self._users = [0] * (num_blocks + 1)
+        self._empty = list(range(num_blocks, 0, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached, unused, oldest first
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+        self._promised: dict[bytes, Request] = {}  # prompt blocks that are being computed
+
+    @property
+    def num_free(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def lookup(self, request: Request) -> list[int] | None:
+        """The cached blocks that a request can start from, or None if more are on their way."""
+        if not self.prefix_caching:
+            return []
+        # The last token is always computed, for its logits, and so is each that wants logprobs.
+        reusable = len(request.token_ids) - 1
+        if request.scored < request.to_score:
+            reusable = request.scored
+        hits = []
+        for key in self._hashes(request, reusable)[: reusable // self.block_size]:
+            block = self._block_of.get(key)
+            if block is None:
+                return None if key in self._promised else hits
+            hits.append(block)
+        return hits
+
+    def admit(self, request: Request, hits: list[int], tokens: int) -> bool:
+        """Give a request `hits`, and new blocks to hold `tokens` in all, if there are enough."""
+        idle_hits = sum(block in self._idle for block in hits)
+        if self._blocks_for(tokens) - len(hits) > self.num_free - idle_hits:
+            return False
+        for block in hits:
+            self._users[block] += 1
+            self._idle.pop(block, None)
+        request.blocks, request.num_hashed_in_cache = list(hits), len(hits)
+        if self.prefix_caching:
+            for key in self._hashes(request, len(request.token_ids))[len(hits) :]:
+                self._promised.setdefault(key, request)
+        return self.grow(request, tokens)
+
+    def grow(self, request: Request, tokens: int) -> bool:
+        """Add blocks until a request can hold `tokens`, or add none and return False."""
+        needed = self._blocks_for(tokens) - len(request.blocks)
+        if needed > self.num_free:
+            return False
+        for _ in range(needed):
+            block = self._empty.pop() if self._empty else self._evict()
+            self._users[block] = 1
+            request.blocks.append(block)
+        return True
+
+    def publish(self, request: Request) -> None:
+        """Put a request's newly completed blocks in the prefix cache."""
+        if not self.prefix_caching:
+            return
+        hashes, full = self._hashes(request, request.computed), request.computed // self.block_size
+        for index in range(request.num_hashed_in_cache, full):
+            key, block = hashes[index], request.blocks[index]
+            self._promised.pop(key, None)
+            if key not in self._block_of:
+                self._block_of[key], self._hash_of[block] = block, key
+        request.num_hashed_in_cache = full
+
+    def release(self, request: Request) -> None:
+        for key in request.block_hashes[request.num_hashed_in_cache :]:
+            if self._promised.get(key) is request:
+                del self._promised[key]
+        for block in reversed(request.blocks):  # so that a prefix outlives what follows it
+            self._users[block] -= 1
+            if self._users[block] == 0 and block in self._hash_of:
+                self._idle[block] = None
+            elif self._users[block] == 0:
+                self._empty.append(block)
+        request.blocks = []
+
+    def forget(self) -> None:
+        """Empty the prefix cache. Running requests keep their blocks."""
+        self._empty.extend(self._idle)
+        self._idle.clear()
+        self._block_of.clear()
+        self._hash_of.clear()
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._block_of[self._hash_of.pop(block)]
+        return block
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def _hashes(self, request: Request, tokens: int) -> list[bytes]:
+        """The request's block hashes, computed at least as far as `tokens`."""
+        hashes, size = request.block_hashes, self.block_size
+        for start in range(len(hashes) * size, tokens - size + 1, size):
+            # The root uses another function, so that no key can imitate a block.
+            parent = hashes[-1] if hashes else blake2s(request.cache_key).digest()
+            content = array("i", request.token_ids[start : start + size])
+            hashes.append(sha256(parent + content.tobytes()).digest())
+        return hashes

@@ -1,0 +1,43 @@
+"""What the scheduler asks of one step."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from corellm.core.request import Request
+
+
+class Scoring(NamedTuple):
+    """Prompt positions that want logprobs: `tokens` of them, from `offset` in the step's `row`."""
+
+    row: int
+    offset: int
+    tokens: int
+    alternatives: int
+
+
+@dataclass
+class Work:
+    """All that a rank needs to run a step. The arrays have one entry for each request."""
+
+    slots: np.ndarray
+    starts: np.ndarray
+    """The position of its first token, or an upper bound, which the device corrects."""
+    counts: np.ndarray
+    samples: np.ndarray
+    """How many of its last tokens yield a sample: 0 in mid-prompt, or else 1 and its drafts."""
+    admitted: list[tuple[int, np.ndarray]] = field(default_factory=list)
+    """(slot, tokens) for the slots that have a new owner."""
+    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)
+    """(slot, index in its table, block)"""
+    scoring: list[Scoring] = field(default_factory=list)
+    commands: list[tuple[str, Any]] = field(default_factory=list)
+    next_drafts: int = 0
+
+
+@dataclass
+class Plan:
+    requests: list[Request]
+    admitted: list[Request]
+    work: Work

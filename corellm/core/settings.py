@@ -1,0 +1,120 @@
+"""Turns the user's options and a checkpoint into the numbers that an engine runs on."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from corellm._checkpoint import Checkpoint, context_length
+from corellm.config import EngineArgs
+from corellm.errors import ModelLoadError
+from corellm.layers.linear import check_heads
+from corellm.plugins import EngineInfo
+
+_DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "float32": torch.float32,
+    "float": torch.float32,
+}
+
+
+@dataclass(frozen=True)
+class Settings(EngineInfo):
+    """What plugins may know, and what only the core needs."""
+
+    block_size: int = 16
+    chunked_prefill: bool = True
+    prefix_caching: bool = True
+    overlap: bool = False
+    graphs: bool = False
+    max_drafts: int = 0
+    gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None
+    num_blocks_override: int | None = None
+    max_model_len_was_given: bool = False
+
+    @property
+    def max_sampled_rows(self) -> int:
+        return min(self.max_num_batched_tokens, self.max_num_seqs * (1 + self.max_drafts))
+
+
+def resolve(args: EngineArgs, checkpoint: Checkpoint, eos_token_ids: set[int]) -> Settings:
+    config = checkpoint.load_config()
+    if not isinstance(getattr(config, "vocab_size", None), int):
+        raise ModelLoadError(f"The config.json of {checkpoint.name} gives no vocab_size.")
+    if heads := getattr(config, "num_attention_heads", None):
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        check_heads(heads, kv_heads, args.tensor_parallel_size)
+    device = _device(args.device, args.tensor_parallel_size)
+    on_gpu = device.type == "cuda"
+    length = _max_model_len(args.max_model_len, config)
+    budget = args.max_num_batched_tokens or max(8192 if on_gpu else 2048, args.max_num_seqs or 0)
+    if not args.enable_chunked_prefill:
+        if args.max_num_batched_tokens and budget < length:
+            raise ValueError(
+                f"Without chunked prefill, max_num_batched_tokens ({budget}) must be at least "
+                f"max_model_len ({length})."
+            )
+        budget = max(budget, length)
+    return Settings(
+        model=checkpoint.name,
+        config=config,
+        device=device,
+        dtype=_DTYPES.get(args.dtype) or _best_dtype(config, device),
+        vocab_size=config.vocab_size,
+        eos_token_ids=frozenset(t for t in eos_token_ids if 0 <= t < config.vocab_size),
+        max_model_len=length,
+        max_num_seqs=min(args.max_num_seqs or (512 if on_gpu else 64), budget),
+        max_num_batched_tokens=budget,
+        tensor_parallel_size=args.tensor_parallel_size,
+        block_size=args.block_size,
+        chunked_prefill=args.enable_chunked_prefill,
+        prefix_caching=args.enable_prefix_caching,
+        overlap=on_gpu if args.async_scheduling is None else args.async_scheduling,
+        graphs=on_gpu and not args.enforce_eager,
+        gpu_memory_utilization=args.gpu_memory_utilization,
+        kv_cache_memory_bytes=args.kv_cache_memory_bytes,
+        num_blocks_override=args.num_gpu_blocks_override,
+        max_model_len_was_given=args.max_model_len is not None,
+    )
+
+
+def _device(name: str, ranks: int) -> torch.device:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', got {name!r}.")
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    present = torch.cuda.device_count()
+    current = torch.cuda.current_device() if present and ranks == 1 else 0
+    first = int(name.partition(":")[2] or current)
+    if first + ranks > present:
+        raise ValueError(
+            f"tensor_parallel_size={ranks} from cuda:{first} needs {first + ranks} GPUs, and torch "
+            f"sees {present}. Use fewer ranks, or device='cpu'."
+        )
+    return torch.device("cuda", first)
+
+
+def _best_dtype(config: Any, device: torch.device) -> torch.dtype:
+    stored = getattr(config, "dtype", None)
+    if device.type == "cpu":  # without instructions for it, bfloat16 is slower than float32
+        native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+        return torch.bfloat16 if native and stored == torch.bfloat16 else torch.float32
+    if stored == torch.float16 or torch.cuda.get_device_capability(device)[0] < 8:
+        return torch.float16
+    return torch.bfloat16
+
+
+def _max_model_len(given: int | None, config: Any) -> int:
+    allowed = context_length(config)
+    if given and allowed and given > allowed:
+        raise ValueError(
+            f"max_model_len={given} is more than the {allowed} positions that the model supports. "
+            "Lower it, or give the model rotary scaling through hf_overrides."
+        )
+    if length := given or allowed:
+        return length
+    raise ValueError("config.json gives no max_position_embeddings. Set max_model_len.")

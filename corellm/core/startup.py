@@ -1,0 +1,91 @@
+"""Builds an engine, in the order that its memory budget needs: the KV pool comes last."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from corellm._checkpoint import Checkpoint
+from corellm.core.drafting import Drafting, Runtime
+from corellm.core.engine import Engine
+from corellm.core.handlers import Handlers
+from corellm.core.kv_cache import KVCache
+from corellm.core.memory import MemoryBudget
+from corellm.core.runner import Runner
+from corellm.core.sampler import Sampler
+from corellm.core.scheduler import Limits, Scheduler
+from corellm.core.settings import Settings
+from corellm.core.workers import Assignment, Workers
+from corellm.errors import PluginError
+from corellm.plugins.context import Services
+from corellm.plugins.discovery import PluginSet
+
+
+class Phases(dict[str, float]):
+    """The seconds that each phase of start-up took."""
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self[name] = self.get(name, 0) + time.perf_counter() - began
+
+
+def start_engine(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    plugins: PluginSet,
+    plugin_options: dict[str, Any],
+    services: Services,
+    unknown_ids: Sequence[int],
+    workers: Workers,
+    phase: Phases,
+) -> Engine:
+    """The caller closes `workers`, whether or not this succeeds."""
+    with phase("plugins"):
+        handlers = Handlers(plugins.build("corellm_request_handler", settings, services))
+        processors = plugins.build("corellm_logits_processor", settings, services)
+        proposers = plugins.build("corellm_proposer", settings, services)
+        if len(proposers) > 1:
+            raise PluginError(f"Only one plugin may propose drafts, and {[*proposers]} all do.")
+        max_drafts = max((proposer.max_drafts for proposer in proposers.values()), default=0)
+        settings = replace(settings, max_drafts=max_drafts)
+        model_class = plugins.model_class(checkpoint.architectures)
+    with phase("download"):
+        files = checkpoint.weight_files()
+    with phase("devices"):
+        extending = plugins.implementing("corellm_model_extension")
+        options = {
+            k: v for k, v in plugin_options.items() if plugins.option_owners.get(k) in extending
+        }
+        budget = MemoryBudget(settings)
+        assignment = Assignment(settings, model_class, files, extending, options, services.hub)
+        runner = Runner(settings, workers.start(assignment), budget)
+    with phase("weights"):
+        runner.load(
+            model_class, files, plugins.build("corellm_model_extension", settings, services)
+        )
+        sampler = Sampler(settings, runner.slots.tokens, processors, unknown_ids)
+        drafting = None
+        for name, proposer in proposers.items():
+            runtime = Runtime(runner, sampler, plugins, services.hub)
+            drafting = Drafting(name, proposer, runtime, settings.vocab_size)
+        workers.gather()
+    with phase("memory"):
+        workers.send(None)
+        num_blocks = min([runner.measure(), *workers.gather()])
+        workers.send(num_blocks)
+    with phase("kernels and graphs"):
+        runner.start(num_blocks)
+        sampler.warm_up()
+
+    limits = Limits(
+        settings.max_num_seqs,
+        settings.max_num_batched_tokens,
+        settings.chunked_prefill,
+        drafting.lookahead if drafting else 0,
+    )
+    cache = KVCache(num_blocks, settings.block_size, settings.prefix_caching)
+    scheduler = Scheduler(limits, cache, handlers)
+    return Engine(scheduler, runner, sampler, handlers, drafting, workers, services.commands)

@@ -1,0 +1,1 @@
+"""What `LLM` and `AsyncLLM` share: prompts to requests, and updates to results. Private."""

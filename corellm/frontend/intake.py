@@ -1,0 +1,223 @@
+"""Checks a prompt and its settings, and resolves them into the engine's requests."""
+
+import itertools
+import random
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+
+from corellm import compat
+from corellm._options import check_value, unknown_argument
+from corellm.config import EngineArgs
+from corellm.core.request import NewRequest
+from corellm.errors import ModelLoadError
+from corellm.plugins import EngineInfo
+from corellm.sampling_params import RequestOutputKind, SamplingParams
+from corellm.text.tokenizer import Tokenizer
+
+_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "type")
+
+
+@dataclass
+class Prompt:
+    text: str | None
+    token_ids: list[int]
+    cache_salt: str = ""
+    open_ended: bool = False
+    """Whether it may fill the context when `max_tokens` is not set, as a chat may."""
+
+
+def sampling_defaults(args: EngineArgs, generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that apply where a request makes none."""
+    stored = generation_config if args.generation_config == "auto" else {}
+    defaults = {name: stored[name] for name in _MODEL_DEFAULTS if stored.get(name) is not None}
+    for name, value in (args.override_generation_config or {}).items():
+        if name not in (*_MODEL_DEFAULTS, "max_new_tokens"):
+            raise unknown_argument("key of override_generation_config", name, _MODEL_DEFAULTS)
+        defaults["max_tokens" if name == "max_new_tokens" else name] = value
+    try:
+        SamplingParams(**defaults)
+    except ValueError as error:
+        raise ModelLoadError(
+            f"Bad default in the generation config: {error} Replace it with "
+            "override_generation_config, or ignore the file with generation_config='corellm'."
+        ) from None
+    return defaults
+
+
+class Intake:
+    def __init__(
+        self,
+        args: EngineArgs,
+        engine: EngineInfo,
+        pool_tokens: int,
+        tokenizer: Tokenizer | None,
+        defaults: dict[str, Any],
+        fields: Mapping[str, tuple[Any, Mapping[str, Any]]],
+    ) -> None:
+        self._engine, self._pool_tokens, self._tokenizer = engine, pool_tokens, tokenizer
+        self._max_logprobs, self._fields = args.max_logprobs, fields
+        self.defaults = defaults
+        self.keywords = [name for name, (_, about) in fields.items() if about.get("keyword")]
+        self._seeds = random.Random(args.seed)  # without one, the system's entropy seeds it
+        self._ids = itertools.count()
+
+    def tokenizer(self, purpose: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ValueError(f"{purpose} needs a tokenizer, and skip_tokenizer_init is set.")
+        return self._tokenizer
+
+    def check_keywords(self, keywords: Mapping[str, Any], own: Sequence[str]) -> dict[str, Any]:
+        """Return the plugins' keywords among those that a method got beyond its `own`."""
+        for name, value in keywords.items():
+            if name in self.keywords:
+                continue
+            if name in self._fields:
+                raise ValueError(f"{name} is a field of SamplingParams. Pass it there.")
+            if name not in compat.NEUTRAL_REQUEST_FIELDS:
+                raise unknown_argument("argument", name, [*own, *self.keywords])
+            compat.require_neutral(compat.NEUTRAL_REQUEST_FIELDS, name, value)
+        return {k: v for k, v in keywords.items() if k in self.keywords and v is not None}
+
+    def read(self, prompt: Any) -> Prompt:
+        """Accept a prompt in any of its forms."""
+        if isinstance(prompt, Prompt):
+            return prompt
+        if not isinstance(prompt, Mapping):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        for key, value in prompt.items():
+            if key in ("multi_modal_data", "mm_processor_kwargs", "prompt_embeds"):
+                if value is not None and len(value):
+                    raise ValueError(f"{key}: image, audio and embedding input is not supported.")
+            elif key not in _PROMPT_KEYS:
+                raise unknown_argument("prompt key", key, _PROMPT_KEYS)
+        text, salt = prompt.get("prompt"), prompt.get("cache_salt")
+        check_value("prompt", text, str | None)
+        check_value("cache_salt", salt, str | None)
+        if "prompt_token_ids" in prompt or text is None:
+            return Prompt(text, _integers(prompt.get("prompt_token_ids")), salt or "")
+        ids = self.tokenizer("A text prompt").encode(text) if text else []
+        return Prompt(text, ids, salt or "")
+
+    def next_seed(self) -> int:
+        """For a request that has none. Drawn in order of arrival, so that runs can repeat."""
+        return self._seeds.getrandbits(64)
+
+    def resolve(self, prompt: Prompt, given: Any, keywords: Mapping[str, Any]) -> SamplingParams:
+        """Return the settings that apply to `prompt`, which this may truncate."""
+        check_value("sampling_params", given, SamplingParams | None)
+        settings = self.defaults | (vars(given.clone()) if given else {}) | dict(keywords)
+        for name in settings.keys() - SamplingParams.__annotations__.keys():
+            if name in self._fields:
+                check_value(name, settings[name], self._fields[name][0] | None)
+            elif name in compat.NEUTRAL_REQUEST_FIELDS:
+                compat.require_neutral(compat.NEUTRAL_REQUEST_FIELDS, name, settings.pop(name))
+            else:
+                known = [*SamplingParams.__annotations__, *self._fields]
+                raise unknown_argument("field of SamplingParams", name, known)
+        params = SamplingParams(**dict.fromkeys(self._fields) | settings)
+        if params.truncate_prompt_tokens:
+            prompt.token_ids = prompt.token_ids[-params.truncate_prompt_tokens :]
+        room = self._room_after(prompt.token_ids)
+        open_ended = prompt.open_ended or any(
+            about.get("open_ended") and getattr(params, name) is not None
+            for name, (_, about) in self._fields.items()
+        )
+        unlimited = open_ended and "max_tokens" not in settings
+        params.max_tokens = room if unlimited else min(room, params.max_tokens or room)
+        self._check_against_model(params)
+        return params
+
+    def _room_after(self, prompt: list[int]) -> int:
+        length, limit = len(prompt), self._engine.max_model_len
+        if length == 0:
+            raise ValueError("The prompt is empty.")
+        if length >= limit:
+            raise ValueError(
+                f"The prompt has {length} tokens, and max_model_len is {limit}, of which one is "
+                "needed for output. Shorten it, set truncate_prompt_tokens, or raise max_model_len."
+            )
+        if length > self._pool_tokens:
+            raise ValueError(
+                f"The prompt has {length} tokens, and the whole KV pool holds {self._pool_tokens}. "
+                "Shorten it, or raise kv_cache_memory_bytes or num_gpu_blocks_override."
+            )
+        self._check_ids("The prompt", prompt)
+        return min(limit, self._pool_tokens + 1) - length  # the last token needs no KV
+
+    def _check_ids(self, owner: str, ids: Sequence[int]) -> None:
+        size = self._engine.vocab_size
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            bad = next(token for token in ids if not 0 <= token < size)
+            raise ValueError(f"{owner} holds token id {bad}, outside the model's 0 to {size - 1}.")
+
+    def _check_against_model(self, params: SamplingParams) -> None:
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self._check_ids(name, list(getattr(params, name) or ()))
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > self._max_logprobs:
+                raise ValueError(
+                    f"{name}={getattr(params, name)} is more than the engine's "
+                    f"max_logprobs={self._max_logprobs}. Lower the one or raise the other."
+                )
+        if params.min_tokens > (params.max_tokens or 0):
+            raise ValueError(
+                f"min_tokens is {params.min_tokens}, but max_tokens and the context leave room "
+                f"for {params.max_tokens}."
+            )
+        if params.stop:
+            self.tokenizer("stop")
+        streams = params.output_kind is not RequestOutputKind.FINAL_ONLY
+        if streams and (params.best_of or 0) > params.n:
+            params.output_kind = RequestOutputKind.FINAL_ONLY  # the best is known only at the end
+
+    def requests(self, prompt: Prompt, params: SamplingParams, seed: int) -> list[NewRequest]:
+        """One request for each choice."""
+        ends = frozenset() if params.ignore_eos else self._engine.eos_token_ids
+        choices = params.best_of or params.n
+        logprobs = params.logprobs or 0 if choices > params.n else params.logprobs
+        bad_words = self._spellings(params.bad_words or ())
+        return [
+            NewRequest(
+                next(self._ids),
+                prompt.token_ids,
+                params,
+                _noise_key(seed if params.seed is None else params.seed, choice),
+                ends.union(params.stop_token_ids),
+                bad_words,
+                prompt.cache_salt.encode(errors="surrogatepass"),
+                logprobs,
+                params.prompt_logprobs if choice == 0 else None,
+            )
+            for choice in range(choices)
+        ]
+
+    def _spellings(self, words: Sequence[str]) -> list[list[int]]:
+        """Each word's tokens at the start of a text, and after a space."""
+        spellings = []
+        for word in words:
+            for text in (word.lstrip() or word, " " + word.lstrip()):
+                ids = self.tokenizer("bad_words").encode(text, add_special_tokens=False)
+                self._check_ids(f"The bad word {word!r}", ids)
+                spellings += [ids] if ids else []
+        return spellings
+
+
+def _integers(ids: Any) -> list[int]:
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(ids, list | tuple | range):
+        raise ValueError(f"A prompt is text, a list of token ids or a dict, got {ids!r:.100}.")
+    kinds = set(map(type, ids))
+    for kind in kinds - {int}:
+        if not issubclass(kind, np.integer):
+            raise ValueError(f"Token ids must be integers, got a {kind.__name__}.")
+    return list(ids if kinds == {int} else map(int, ids))
+
+
+def _noise_key(seed: int, choice: int) -> tuple[int, int]:
+    return struct.unpack("<ii", blake2b(f"{seed}/{choice}".encode(), digest_size=8).digest())

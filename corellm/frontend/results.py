@@ -1,0 +1,213 @@
+"""Gathers the engine's updates into the results that users get."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from corellm.core.request import Scores, Update
+from corellm.frontend.intake import Prompt
+from corellm.outputs import CompletionOutput, Logprob, RequestOutput
+from corellm.plugins import RequestHandler
+from corellm.sampling_params import RequestOutputKind, SamplingParams
+from corellm.text.detokenizer import Detokenizer
+from corellm.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("corellm")
+
+
+class _Choice:
+    """One completion. Unless it has stop strings, its tokens become text only when that is read."""
+
+    def __init__(self, index: int, params: SamplingParams, text: Detokenizer | None) -> None:
+        self.whole = CompletionOutput(index, "", [])
+        self._params, self._text = params, text
+        self._decoded = 0
+        self._sent_tokens = self._sent_text = 0
+        self._sent_end = False
+
+    def add(self, update: Update) -> int:
+        """Take an update's tokens up to the first stop string, and return how many those are."""
+        whole, params, tokens = self.whole, self._params, update.token_ids
+        before = len(whole.token_ids)
+        whole.token_ids += tokens
+        whole.finish_reason, whole.error = update.finish_reason, update.error
+        if update.finish_reason == "stop" and tokens[-1] in params.stop_token_ids:
+            whole.stop_reason = tokens[-1]
+        if params.stop and self._text is not None:
+            for token in self._undecoded():
+                self._decoded += 1
+                if self._decoded <= params.min_tokens:
+                    self._text.add([token])
+                elif (stop := self._text.add_and_find_stop(token)) is not None:
+                    del whole.token_ids[self._decoded :]
+                    whole.finish_reason, whole.stop_reason, whole.error = "stop", stop, None
+                    break
+        return len(whole.token_ids) - before
+
+    def _undecoded(self) -> list[int]:
+        whole = self.whole
+        ends_in_stop_token = whole.finish_reason == "stop" and not isinstance(
+            whole.stop_reason, str
+        )
+        hidden = ends_in_stop_token and not self._params.include_stop_str_in_output
+        return whole.token_ids[self._decoded : len(whole.token_ids) - hidden]
+
+    def settle_text(self) -> None:
+        if self._text is not None:
+            tokens = self._undecoded()
+            self._decoded += len(tokens)
+            if tokens:
+                self._text.add(tokens)
+            if self.whole.finished():
+                self._text.end()
+            self.whole.text = self._text.text[: self._text.settled]
+
+    @property
+    def has_news(self) -> bool:
+        whole = self.whole
+        return len(whole.token_ids) > self._sent_tokens or whole.finished() != self._sent_end
+
+    def output(self, delta: bool) -> CompletionOutput:
+        whole = self.whole
+        if not whole.finished():
+            self.settle_text()
+        tokens, text = (self._sent_tokens, self._sent_text) if delta else (0, 0)
+        self._sent_tokens, self._sent_text = len(whole.token_ids), len(whole.text)
+        self._sent_end = whole.finished()
+        return CompletionOutput(
+            whole.index,
+            whole.text[text:],
+            whole.token_ids[tokens:],
+            whole.cumulative_logprob,
+            None if whole.logprobs is None else whole.logprobs[tokens:],
+            whole.finish_reason,
+            whole.stop_reason,
+            whole.error,
+            dict(whole.plugin_fields),
+        )
+
+
+class Result:
+    """One prompt's result, as it grows."""
+
+    def __init__(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        handlers: Mapping[int, Mapping[str, RequestHandler]],
+        tokenizer: Tokenizer | None,
+        keywords: Sequence[str],
+        on_end: Callable[["Result", CompletionOutput], None],
+    ) -> None:
+        """`handlers` has those that claimed each of its sequences, by sequence id."""
+        self.request_id, self.prompt, self.params = request_id, prompt, params
+        self._handlers, self._keywords, self._on_end = handlers, keywords, on_end
+        self._tokenizer = tokenizer = tokenizer if params.detokenize else None
+        self._choices: dict[int, _Choice] = {}
+        for index, sequence in enumerate(handlers):
+            text = tokenizer and Detokenizer(tokenizer, params, prompt.token_ids)
+            self._choices[sequence] = choice = _Choice(index, params, text)
+            if params.logprobs is not None:
+                choice.whole.logprobs, choice.whole.cumulative_logprob = [], 0.0
+        self.unfinished = set(handlers)
+        self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
+        self._num_cached_tokens: int | None = None
+        self._sent_prompt_logprobs = False
+        self.arrived = time.monotonic()
+        self.first_token_at: float | None = None
+
+    def add(self, update: Update) -> bool:
+        """Take an update. Return True if it ended a sequence, which the engine may not know."""
+        if update.id not in self.unfinished:
+            return False
+        choice = self._choices[update.id]
+        whole, kept = choice.whole, choice.add(update)
+        if self.first_token_at is None and kept:
+            self.first_token_at = time.monotonic()
+            self._num_cached_tokens = update.num_cached_tokens
+        for scores in update.prompt_logprobs or ():
+            self._prompt_logprobs.append(self._ranked(scores, self.params.prompt_logprobs or 0))
+        for scores in update.logprobs[:kept] if update.logprobs else ():
+            whole.cumulative_logprob = (whole.cumulative_logprob or 0.0) + scores.logprobs[0]
+            if whole.logprobs is not None:
+                whole.logprobs.append(self._ranked(scores, self.params.logprobs or 0))
+        if whole.finish_reason is None:
+            return False
+        self._end(update)
+        return True
+
+    def _end(self, update: Update) -> None:
+        self.unfinished.remove(update.id)
+        choice = self._choices[update.id]
+        choice.settle_text()
+        whole = choice.whole
+        whole.plugin_fields.update(update.result_fields or {})
+        for name, handler in self._handlers[update.id].items():
+            try:
+                if whole.finish_reason in ("stop", "length"):
+                    handler.on_finish(self.params, whole)
+            except Exception as error:
+                whole.finish_reason, whole.stop_reason = "error", None
+                whole.error = f"Plugin {name!r} rejected the output: {error}"
+        if whole.error:
+            logger.error("Request %s failed. %s", self.request_id, whole.error)
+        self._on_end(self, whole)
+
+    def abort(self) -> list[int]:
+        """End the sequences that still run, and return their ids."""
+        running = sorted(self.unfinished)
+        for sequence in running:
+            self.add(Update(sequence, [], "abort"))
+        return running
+
+    def _ranked(self, scores: Scores, alternatives: int) -> dict[int, Logprob]:
+        ranked: dict[int, Logprob] = {}
+        ranks = [scores.rank, *range(1, alternatives + 1)]
+        for token, logprob, rank in zip(scores.token_ids, scores.logprobs, ranks, strict=False):
+            if token not in ranked:
+                data = self._tokenizer.token_bytes(token) if self._tokenizer else None
+                text = None if data is None else data.decode(errors="replace")
+                ranked[token] = Logprob(logprob, rank, text, data)
+        return ranked
+
+    def take(self) -> RequestOutput | None:
+        """The next output to show, by the request's `output_kind`, if there is one."""
+        kind, choices = self.params.output_kind, list(self._choices.values())
+        if self.unfinished and kind is RequestOutputKind.FINAL_ONLY:
+            return None
+        news = [choice for choice in choices if choice.has_news]
+        if not news:
+            return None
+        delta = kind is RequestOutputKind.DELTA
+        outputs = [choice.output(delta) for choice in (news if delta else choices)]
+        if len(outputs) > self.params.n:
+            outputs = _best(outputs, self.params.n)
+        plugin_fields: dict[str, Any] = {k: getattr(self.params, k) for k in self._keywords}
+        return RequestOutput(
+            self.request_id,
+            self.prompt.text,
+            self.prompt.token_ids,
+            self._take_prompt_logprobs(delta),
+            outputs,
+            not self.unfinished,
+            self._num_cached_tokens or 0,
+            self.params,
+            plugin_fields,
+        )
+
+    def _take_prompt_logprobs(self, delta: bool) -> list[dict[int, Logprob] | None] | None:
+        complete = len(self._prompt_logprobs) == len(self.prompt.token_ids)
+        if self.params.prompt_logprobs is None or not complete:
+            return None
+        sent, self._sent_prompt_logprobs = self._sent_prompt_logprobs, True
+        return None if delta and sent else self._prompt_logprobs
+
+
+def _best(outputs: list[CompletionOutput], n: int) -> list[CompletionOutput]:
+    """The `n` most likely, and those that failed last."""
+    ranked = sorted(outputs, key=lambda o: (o.error is not None, -(o.cumulative_logprob or 0)))
+    for index, output in enumerate(ranked):
+        output.index = index
+    return ranked[:n]

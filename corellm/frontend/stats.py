@@ -1,0 +1,58 @@
+"""An engine's metrics, under vLLM's names."""
+
+import collections
+import copy
+import time
+from collections.abc import Mapping
+
+from corellm.core.scheduler import Scheduler
+from corellm.frontend.results import Result
+from corellm.metrics import Counter, Gauge, Histogram, Metric
+from corellm.outputs import CompletionOutput
+
+_TOTALS = (
+    "prompt_tokens",
+    "generation_tokens",
+    "prefix_cache_queries",
+    "prefix_cache_hits",
+    "num_preemptions",
+)
+_SECONDS = [m * 10.0**e for e in range(-3, 3) for m in (1, 2.5, 5)]
+
+
+def _latency(name: str) -> Histogram:
+    buckets = dict.fromkeys([*(f"{bound:g}" for bound in _SECONDS), "+Inf"], 0)
+    return Histogram(f"corellm:{name}_seconds", 0, 0.0, buckets)
+
+
+class Stats:
+    def __init__(self, startup: Mapping[str, float]) -> None:
+        self._startup = startup
+        self._ended = collections.Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
+        self._first_token = _latency("time_to_first_token")
+        self._whole = _latency("e2e_request_latency")
+
+    def record(self, result: Result, completion: CompletionOutput) -> None:
+        self._ended[completion.finish_reason or ""] += 1
+        if not result.unfinished and result.first_token_at is not None:
+            self._first_token.observe(result.first_token_at - result.arrived)
+            self._whole.observe(time.monotonic() - result.arrived)
+
+    def collect(self, scheduler: Scheduler) -> list[Metric]:
+        cache = scheduler.cache
+        return [
+            Gauge("corellm:num_requests_running", len(scheduler.running)),
+            Gauge("corellm:num_requests_waiting", len(scheduler.waiting)),
+            Gauge("corellm:kv_cache_usage_perc", 1 - cache.num_free / cache.num_blocks),
+            Gauge("corellm:kv_cache_blocks", cache.num_blocks),
+            *(Counter(f"corellm:{name}", scheduler.totals[name]) for name in _TOTALS),
+            *(
+                Counter("corellm:request_success", count, labels={"finished_reason": reason})
+                for reason, count in self._ended.items()
+            ),
+            *copy.deepcopy([self._first_token, self._whole]),
+            *(
+                Gauge("corellm:startup_seconds", seconds, labels={"phase": phase})
+                for phase, seconds in self._startup.items()
+            ),
+        ]

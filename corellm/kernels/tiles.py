@@ -1,0 +1,140 @@
+"""Cuts a step's attention into tiles: runs of one request's tokens, each a GPU program's work.
+
+A tile is (first token, token count, shared keys). There are three lists of them:
+
+- narrow tiles hold a decoding request's few tokens, and may split its keys over several programs;
+- wide tiles hold a prompt's tokens;
+- shared tiles hold the tokens of several decoding requests, and cover only the prefix that those
+  have in common. That prefix is then read once, and their narrow tiles carry on from its result.
+
+The lists' lengths depend only on the step's padded size, so that a CUDA graph can replay them.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from torch import Tensor
+
+SHARED_KEYS_MULTIPLE = 128  # whole iterations of the kernel's loop, which then needs no mask
+_MIN_SHARERS = 8
+_MIN_KEYS_SAVED = 8192  # below this, the extra pass costs more than the reads that it saves
+MAX_SPLITS = 32
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The lists on the device, each int64 [tiles, 3]. A tile with no tokens is skipped."""
+
+    narrow: Tensor
+    wide: Tensor
+    shared: Tensor
+    splits: int
+
+
+@dataclass(frozen=True)
+class Tiler:
+    narrow_tokens: int
+    wide_tokens: int
+    max_requests: int
+    max_decode_tokens: int
+    """What a decoding request runs at most: one token and its drafts."""
+    tiles_to_fill_device: int
+
+    @property
+    def _narrow_tiles_per_request(self) -> int:
+        return -(-self.max_decode_tokens // self.narrow_tokens)
+
+    @property
+    def narrow_limit(self) -> int:
+        """A request with more tokens than this gets wide tiles."""
+        return self._narrow_tiles_per_request * self.narrow_tokens
+
+    def capacities(self, size: int, mixed: bool) -> tuple[int, int, int]:
+        """The lengths of the three lists for `size` tokens. Unless `mixed`, all are narrow."""
+        narrow = min(size, self.max_requests * self._narrow_tiles_per_request)
+        if not mixed:
+            return narrow, 0, 0
+        prompts = min(self.max_requests, size // (self.narrow_limit + 1))
+        decoding = min(size, self.max_requests * self.narrow_limit)
+        shared = decoding // self.wide_tokens + min(16, decoding // _MIN_SHARERS)
+        return narrow, size // self.wide_tokens + prompts, shared
+
+    def cut(
+        self, starts: np.ndarray, counts: np.ndarray, tables: "SharedPrefixes | None"
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the narrow, wide and shared tiles of a step, the slowest first."""
+        firsts = np.cumsum(counts) - counts
+        is_narrow = counts <= self.narrow_limit
+        shared_keys = np.zeros_like(counts)
+        groups = []
+        if tables is not None and is_narrow.sum() >= _MIN_SHARERS:
+            room = self.capacities(int(counts.sum()), mixed=True)[2]
+            for begin, end, keys in tables.find(is_narrow, starts):
+                tokens = int(counts[begin:end].sum())
+                room -= -(-tokens // self.wide_tokens)
+                if room < 0:
+                    break
+                shared_keys[begin:end] = keys
+                groups.append((firsts[begin], tokens, keys, 0))
+        requests = np.stack([firsts, counts, shared_keys, starts], axis=1)
+        return (
+            _split(requests[is_narrow], self.narrow_tokens),
+            _split(requests[~is_narrow], self.wide_tokens),
+            _split(np.array(groups, np.int64).reshape(-1, 4), self.wide_tokens),
+        )
+
+    def view(self, packed: Tensor, size: int, mixed: bool) -> Tiles:
+        """Read the three lists from the device buffer that holds them one after another."""
+        capacities = self.capacities(size, mixed)
+        narrow, wide, shared = packed[: 3 * sum(capacities)].view(-1, 3).split(list(capacities))
+        splits = max(1, min(MAX_SPLITS, self.tiles_to_fill_device // size))
+        return Tiles(narrow, wide, shared, splits)
+
+
+@dataclass(frozen=True)
+class SharedPrefixes:
+    """Finds neighbours in a step whose block tables begin alike."""
+
+    block_table: np.ndarray
+    block_size: int
+    slots: np.ndarray
+
+    def find(self, eligible: np.ndarray, starts: np.ndarray) -> list[tuple[int, int, int]]:
+        """Return (first request, last request + 1, keys in common) for the runs worth sharing."""
+        probe = min((SHARED_KEYS_MULTIPLE - 1) // self.block_size, self.block_table.shape[1] - 1)
+        eligible = eligible & (starts >= SHARED_KEYS_MULTIPLE)
+        block = np.where(eligible, self.block_table[self.slots, probe], -1 - np.arange(len(starts)))
+        edges = np.flatnonzero(np.diff(block, prepend=block[0] - 1, append=block[-1] - 1))
+        runs = []
+        if np.diff(edges).max() >= _MIN_SHARERS:
+            for begin, end in pairwise(edges.tolist()):
+                if end - begin < _MIN_SHARERS:
+                    continue
+                width = starts[begin:end].min() // self.block_size
+                tables = self.block_table[self.slots[begin:end], :width]
+                blocks = int(np.cumprod((tables == tables[0]).all(axis=0)).sum())
+                keys = blocks * self.block_size // SHARED_KEYS_MULTIPLE * SHARED_KEYS_MULTIPLE
+                if keys * (end - begin - 1) >= _MIN_KEYS_SAVED:
+                    runs.append((begin, end, keys))
+        return runs
+
+
+def _split(runs: np.ndarray, tokens: int) -> np.ndarray:
+    """Cut (first, count, shared keys, start) runs into tiles of at most `tokens` tokens."""
+    if len(runs) == 0:
+        return runs[:, :3]
+    if runs[:, 1].max() > tokens:
+        pieces = -(-runs[:, 1] // tokens)
+        runs = np.repeat(runs, pieces, axis=0)
+        done = offsets_within(pieces) * tokens
+        runs[:, 0] += done
+        runs[:, 1] = np.minimum(runs[:, 1] - done, tokens)
+        runs[:, 3] += done
+    return runs[np.argsort(-runs[:, 3]), :3]
+
+
+def offsets_within(counts: np.ndarray) -> np.ndarray:
+    """For counts of [2, 3], return [0, 1, 0, 1, 2]."""
+    ends = np.cumsum(counts)
+    return np.arange(counts.sum()) - np.repeat(ends - counts, counts)

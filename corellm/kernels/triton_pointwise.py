@@ -1,0 +1,108 @@
+"""Triton kernels for the work between matrix products. reference.py says what each computes."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from corellm.kernels.batch import Batch
+from corellm.kernels.reference import HeadNorms
+
+
+@triton.jit
+def _rms_norm(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    row = tl.load(x + at, column < WIDTH, 0.0).to(tl.float32)
+    gain = tl.load(weight + column, column < WIDTH).to(tl.float32)
+    tl.store(out + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain, column < WIDTH)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x = x.contiguous()
+    out, width = torch.empty_like(x), x.shape[-1]
+    block = triton.next_power_of_2(width)
+    warps = min(16, max(1, block // 256))
+    _rms_norm[(x.numel() // width,)](x, weight, out, eps, width, block, num_warps=warps)
+    return out
+
+
+@triton.jit
+def _silu_gate(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(x + row * 2 * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+    up = tl.load(x + row * 2 * WIDTH + WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, column < WIDTH)
+
+
+def silu_gate(x: Tensor) -> Tensor:
+    rows, width = x.shape[0], x.shape[1] // 2
+    out = x.new_empty(rows, width)
+    _silu_gate[(rows, triton.cdiv(width, 1024))](x.contiguous(), out, width, 1024)
+    return out
+
+
+@triton.jit(
+    do_not_specialize=["cache_tokens"],
+    do_not_specialize_on_alignment=["positions", "cache_index"],
+)
+def _rotate_and_cache(
+    qkv: tl.tensor, cache: tl.tensor, positions: tl.tensor, cache_index: tl.tensor,
+    rotary: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: float, cache_tokens: int,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
+    column = tl.arange(0, HALF_BLOCK)[None, :]
+    inside = column < HALF
+    live = (head < HEADS + 2 * KV_HEADS) & inside
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + column
+    low = tl.load(source, live, 0.0).to(tl.float32)
+    high = tl.load(source + HALF, live, 0.0).to(tl.float32)
+    if query_norm is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
+        low_gain = tl.where(
+            is_query, tl.load(query_norm + column, inside), tl.load(key_norm + column, inside)
+        )
+        high_gain = tl.where(
+            is_query,
+            tl.load(query_norm + HALF + column, inside),
+            tl.load(key_norm + HALF + column, inside),
+        )
+        low = tl.where(is_value, low, low * scale * low_gain.to(tl.float32))
+        high = tl.where(is_value, high, high * scale * high_gain.to(tl.float32))
+    if rotary is not None:
+        angles = rotary + tl.load(positions + token) * 2 * HALF + column
+        cos = tl.where(is_value, 1.0, tl.load(angles, inside, 0.0))
+        sin = tl.where(is_value, 0.0, tl.load(angles + HALF, inside, 0.0))
+        low, high = low * cos - high * sin, high * cos + low * sin
+
+    tl.store(source, low, live & is_query)
+    tl.store(source + HALF, high, live & is_query)
+    # Value heads follow key heads, in the cache as in qkv.
+    line = (head - HEADS).to(tl.int64) * cache_tokens + tl.load(cache_index + token)
+    target = cache + line * 2 * HALF + column
+    tl.store(target, low, live & (head >= HEADS))
+    tl.store(target + HALF, high, live & (head >= HEADS))
+
+
+def rotate_and_cache(
+    qkv: Tensor, cache: Tensor, batch: Batch, rotary: Tensor | None, norms: HeadNorms | None
+) -> Tensor:
+    qkv = qkv.contiguous()
+    tokens, all_heads, head_dim = qkv.shape
+    _, kv_heads, cache_tokens, _ = cache.shape
+    heads, half = all_heads - 2 * kv_heads, head_dim // 2
+    gains = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
+    _rotate_and_cache[(tokens, triton.cdiv(all_heads, 16))](
+        qkv, cache, batch.positions, batch.cache_index, rotary, *gains, cache_tokens,
+        heads, kv_heads, half, 16, triton.next_power_of_2(half),
+    )  # fmt: skip
+    return qkv[:, :heads]

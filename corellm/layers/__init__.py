@@ -1,0 +1,47 @@
+"""What models are built from. docs/plugins.md explains how.
+
+A model made of these gets paging, CUDA graphs, tensor parallelism and every plugin's features.
+"""
+
+from corellm.kernels.batch import Batch, upload
+from corellm.layers.attention import Attention, SelfAttention
+from corellm.layers.context import LayerContext
+from corellm.layers.decoder import CausalLM, Decoder, DecoderLayer, GatedMLP
+from corellm.layers.linear import (
+    ColumnLinear,
+    Embedding,
+    LayerHook,
+    OutputHead,
+    Projection,
+    QKVLinear,
+    RowLinear,
+    ShardedLayer,
+    projections,
+)
+from corellm.layers.norm import RMSNorm
+from corellm.layers.parallel import Group
+from corellm.layers.rotary import Rotary
+
+__all__ = [
+    "Attention",
+    "Batch",
+    "CausalLM",
+    "ColumnLinear",
+    "Decoder",
+    "DecoderLayer",
+    "Embedding",
+    "GatedMLP",
+    "Group",
+    "LayerContext",
+    "LayerHook",
+    "OutputHead",
+    "Projection",
+    "QKVLinear",
+    "RMSNorm",
+    "Rotary",
+    "RowLinear",
+    "SelfAttention",
+    "ShardedLayer",
+    "projections",
+    "upload",
+]

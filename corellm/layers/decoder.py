@@ -1,0 +1,97 @@
+"""The blocks that most decoders have in common, under the names that their checkpoints use."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from corellm.kernels.batch import Batch
+from corellm.layers.attention import head_dim_of
+from corellm.layers.context import LayerContext
+from corellm.layers.linear import ColumnLinear, Embedding, Norm, OutputHead, RowLinear
+from corellm.layers.norm import RMSNorm
+from corellm.layers.rotary import Rotary
+
+
+class GatedMLP(nn.Module):
+    """`gate_proj`, `up_proj` and `down_proj`, with the config's `hidden_act`."""
+
+    def __init__(self, context: LayerContext, config: Any, *, bias: bool = False) -> None:
+        super().__init__()
+        hidden, inner = config.hidden_size, config.intermediate_size
+        both = {"gate_proj": inner, "up_proj": inner}
+        self.gate_up_proj = ColumnLinear(
+            context, hidden, both, bias=bias, activation=config.hidden_act, gated=True
+        )
+        self.down_proj = RowLinear(context, inner, hidden, bias=bias)
+
+    def forward(
+        self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """`residual + mlp(norm(x))`. `residual` may be overwritten."""
+        return self.down_proj(self.gate_up_proj(x, norm), residual)
+
+
+class DecoderLayer(nn.Module):
+    """Attention, then an MLP, each after an RMS norm and inside a residual connection."""
+
+    def __init__(
+        self, context: LayerContext, config: Any, attention: nn.Module, mlp: nn.Module
+    ) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(context, config.hidden_size, config.rms_norm_eps)
+        self.self_attn = attention
+        self.post_attention_layernorm = RMSNorm(context, config.hidden_size, config.rms_norm_eps)
+        self.mlp = mlp
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = self.self_attn(x, batch, norm=self.input_layernorm, residual=x)
+        return self.mlp(x, norm=self.post_attention_layernorm, residual=x)
+
+
+class Decoder(nn.Module):
+    """`embed_tokens`, `layers` and `norm`. `layer(index, rotary)` builds each layer."""
+
+    def __init__(
+        self, context: LayerContext, config: Any, layer: Callable[[int, Rotary], nn.Module]
+    ) -> None:
+        super().__init__()
+        rotary = Rotary(context, config, head_dim_of(config))
+        self.embed_tokens = Embedding(context, config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(layer(i, rotary) for i in range(config.num_hidden_layers))
+        self.norm = RMSNorm(context, config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        for layer in self.layers:
+            x = layer(x, batch)
+        return self.norm(x)
+
+
+class CausalLM(nn.Module):
+    """What the engine runs. It builds a registered class as `Model(context, config)`.
+
+    Pass a `decoder` to get the usual `model` and `lm_head`, or none and override the three methods.
+    Modules and parameters must be named as they are in the checkpoint.
+    """
+
+    ignored_weights: ClassVar[tuple[str, ...]] = (r".*\.rotary_emb\.inv_freq",)
+    """Patterns for the checkpoint's tensors that may go unused. Any other is an error."""
+
+    def __init__(self, context: LayerContext, config: Any, decoder: Decoder | None = None) -> None:
+        super().__init__()
+        if decoder is not None:
+            tied = decoder.embed_tokens if getattr(config, "tie_word_embeddings", False) else None
+            self.model = decoder
+            self.lm_head = OutputHead(context, config.hidden_size, config.vocab_size, tied_to=tied)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """[tokens] to [tokens, hidden]."""
+        return self.model.embed_tokens(token_ids)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        """Embeddings, which it may overwrite, to final hidden states. CUDA graphs capture this."""
+        return self.model(x, batch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, hidden] to float32 [rows, vocab_size]."""
+        return self.lm_head(hidden)

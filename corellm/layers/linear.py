@@ -1,0 +1,235 @@
+"""Layers whose weight matrix is split over the ranks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from corellm.errors import ModelLoadError
+from corellm.kernels.reference import ACTIVATIONS
+from corellm.layers.context import LayerContext
+
+Norm = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One matrix of the checkpoint, and this rank's part of it. A fused layer holds several."""
+
+    name: str
+    """Its module's name in the checkpoint, such as "model.layers.0.self_attn.q_proj"."""
+    shape: tuple[int, int]
+    """The whole matrix: [outputs, inputs], or [vocabulary, hidden] for an embedding."""
+    rows: slice
+    columns: slice
+    offset: int = 0
+
+    @property
+    def local(self) -> slice:
+        """The rows of `layer.weight` that hold `matrix[rows, columns]`."""
+        return slice(self.offset, self.offset + self.rows.stop - self.rows.start)
+
+
+class LayerHook(Protocol):
+    """How a model extension changes a layer: append one to `layer.hooks`."""
+
+    @property
+    def active(self) -> bool:
+        """While no hook is active, the layer is free to use fused kernels."""
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the new `y`, which may be changed in place.
+
+        `y` is this rank's `x @ weight.T`, before the bias, the activation and any sum over ranks.
+        For an embedding, `x` is the token ids, and `y` is zero for those of other ranks.
+        """
+
+
+class ShardedLayer(nn.Module):
+    """A weight made of one or more of the checkpoint's matrices, stacked by rows."""
+
+    def __init__(self, context: LayerContext, parts: Sequence[Projection], bias: bool) -> None:
+        super().__init__()
+        self._parts, rows = [], 0
+        for part in parts:
+            self._parts.append(replace(part, offset=rows))
+            rows += part.rows.stop - part.rows.start
+        columns = parts[0].columns
+        self.weight = context.parameter(rows, columns.stop - columns.start)
+        self.bias = context.parameter(rows) if bias else None
+        self.hooks: list[LayerHook] = []
+        self.group = context.group
+        self._kernels = context._kernels
+
+    def _hooked(self) -> bool:
+        return any(hook.active for hook in self.hooks)
+
+    def _run_hooks(self, x: Tensor, y: Tensor) -> Tensor:
+        for hook in self.hooks:
+            if hook.active:
+                y = hook(x, y)
+        return y
+
+
+def projections(model: nn.Module) -> list[tuple[ShardedLayer, Projection]]:
+    """Every checkpoint matrix of a model, with the layer that holds it."""
+    found = []
+    for path, layer in model.named_modules():
+        if isinstance(layer, ShardedLayer):
+            parent = path[: path.rfind(".") + 1]
+            for part in layer._parts:  # a fused layer's parts are its siblings in the checkpoint
+                found.append((layer, replace(part, name=parent + part.name if part.name else path)))
+    return found
+
+
+def _by_rows(name: str, outputs: int, inputs: int, rows: slice) -> Projection:
+    return Projection(name, (outputs, inputs), rows, slice(0, inputs))
+
+
+class ColumnLinear(ShardedLayer):
+    """A linear layer whose outputs are split over the ranks.
+
+    `outputs` is a size, or the names and sizes of several matrices to fuse. With `gated`, there
+    are two, and the second is multiplied by the activation of the first.
+    """
+
+    def __init__(
+        self,
+        context: LayerContext,
+        inputs: int,
+        outputs: int | Mapping[str, int],
+        *,
+        bias: bool = False,
+        activation: str | None = None,
+        gated: bool = False,
+    ) -> None:
+        sizes = {"": outputs} if isinstance(outputs, int) else outputs
+        parts = [_by_rows(name, n, inputs, context.group.share(n)) for name, n in sizes.items()]
+        super().__init__(context, parts, bias)
+        if (gated or activation is not None) and activation not in ACTIVATIONS:
+            raise ModelLoadError(
+                f"Activation {activation!r} is not supported. These are: {', '.join(ACTIVATIONS)}."
+            )
+        self._activation, self._gated = activation, gated
+
+    def forward(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        """`activation(linear(norm(x)))`, in one call so that the kernels may be fused."""
+        y = _project(self, x, norm)
+        if self._activation is None:
+            return y
+        if self._gated:
+            return self._kernels.gate(y, self._activation)
+        return ACTIVATIONS[self._activation](y)
+
+
+class QKVLinear(ShardedLayer):
+    """The query, key and value projections, fused, and split over the ranks by head."""
+
+    def __init__(
+        self,
+        context: LayerContext,
+        inputs: int,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        bias: bool = False,
+        names: tuple[str, str, str] = ("q_proj", "k_proj", "v_proj"),
+    ) -> None:
+        check_heads(heads, kv_heads, context.group.size)
+        parts = []
+        for name, total in zip(names, (heads, kv_heads, kv_heads), strict=True):
+            # Where ranks outnumber KV heads, neighbouring ranks hold copies of the same one.
+            first = context.group.rank * total // context.group.size
+            last = first + max(1, total // context.group.size)
+            rows = slice(first * head_dim, last * head_dim)
+            parts.append(_by_rows(name, total * head_dim, inputs, rows))
+        super().__init__(context, parts, bias)
+
+    def forward(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        """`linear(norm(x))`: this rank's query heads, then its key heads, then its value heads."""
+        return _project(self, x, norm)
+
+
+def _project(layer: ShardedLayer, x: Tensor, norm: Norm | None) -> Tensor:
+    x = x if norm is None else norm(x)
+    if not layer._hooked():
+        return F.linear(x, layer.weight, layer.bias)
+    y = layer._run_hooks(x, F.linear(x, layer.weight))
+    return y if layer.bias is None else y.add_(layer.bias)
+
+
+def check_heads(heads: int, kv_heads: int, ranks: int) -> None:
+    def fits(size: int) -> bool:
+        return heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
+
+    if heads % kv_heads:
+        raise ModelLoadError(f"{heads} attention heads do not group into {kv_heads} KV heads.")
+    if not fits(ranks):
+        sizes = ", ".join(str(size) for size in range(1, heads + 1) if fits(size))
+        raise ValueError(
+            f"tensor_parallel_size={ranks} does not fit {heads} attention heads and {kv_heads} "
+            f"KV heads. Use one of: {sizes}."
+        )
+
+
+class RowLinear(ShardedLayer):
+    """A linear layer whose inputs are split over the ranks, as a ColumnLinear leaves them."""
+
+    def __init__(
+        self, context: LayerContext, inputs: int, outputs: int, *, bias: bool = False
+    ) -> None:
+        part = Projection("", (outputs, inputs), slice(0, outputs), context.group.share(inputs))
+        super().__init__(context, [part], bias)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """`residual + linear(x)`. The result may be `residual` itself, overwritten."""
+        if residual is not None and self.group.size == 1 and not self._hooked():
+            y = self._kernels.add_product(residual, x, self.weight)
+        else:
+            y = self.group.sum(self._run_hooks(x, F.linear(x, self.weight)))
+            y = y if residual is None else y.add_(residual)
+        return y if self.bias is None else y.add_(self.bias)
+
+
+class Embedding(ShardedLayer):
+    """A table whose rows are split over the ranks."""
+
+    def __init__(self, context: LayerContext, size: int, hidden: int) -> None:
+        super().__init__(context, [_by_rows("", size, hidden, context.group.share(size))], False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if self.group.size == 1:
+            return self._run_hooks(ids, F.embedding(ids, self.weight))
+        local = ids - self._parts[0].rows.start
+        clamped = local.clamp(0, len(self.weight) - 1)
+        y = torch.where((local == clamped)[:, None], F.embedding(clamped, self.weight), 0)
+        return self.group.sum(self._run_hooks(ids, y))
+
+
+class OutputHead(ShardedLayer):
+    """Hidden states to float32 logits. With `tied_to`, it shares that embedding's weight."""
+
+    def __init__(
+        self,
+        context: LayerContext,
+        hidden: int,
+        vocab_size: int,
+        *,
+        bias: bool = False,
+        tied_to: Embedding | None = None,
+    ) -> None:
+        part = _by_rows("", vocab_size, hidden, context.group.share(vocab_size))
+        super().__init__(context, [part], bias)
+        if tied_to is not None:
+            self.weight = tied_to.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None and not self._hooked():
+            y = self._kernels.logits(x, self.weight)
+        else:
+            y = _project(self, x, None).float()
+        return self.group.concatenate(y, self._parts[0].shape[0])

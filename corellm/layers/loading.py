@@ -1,0 +1,115 @@
+"""Fills a model from safetensors files, and accounts for every tensor on both sides."""
+
+import logging
+import re
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from corellm.errors import ModelLoadError
+from corellm.layers.decoder import CausalLM
+from corellm.layers.linear import Embedding, OutputHead, projections
+
+logger = logging.getLogger("corellm")
+
+_PLAIN_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class _Target:
+    """`tensor` takes `stored[part]`, from a stored tensor of `shape`."""
+
+    tensor: Tensor
+    shape: tuple[int, ...]
+    part: tuple[slice, ...] = ()
+
+
+def load_weights(model: CausalLM, files: Sequence[Path]) -> None:
+    with ExitStack() as stack, torch.no_grad():
+        stored = _open(files, stack)
+        spare = _settle_tied_weights(model, stored)
+        targets = {name: t for name, t in _targets(model).items() if name not in spare}
+        unused = [
+            name
+            for name in stored.keys() - targets.keys() - spare
+            if not any(re.fullmatch(pattern, name) for pattern in model.ignored_weights)
+        ]
+        missing = targets.keys() - stored.keys()
+        if missing or unused:
+            raise ModelLoadError(
+                f"The weights in {files[0].parent} do not match {type(model).__name__} as "
+                f"config.json describes it.{_listed('Missing', missing)}{_listed('Unused', unused)}"
+            )
+        for name, target in targets.items():
+            _copy(name, stored[name].get_tensor(name), target)
+
+
+def _open(files: Sequence[Path], stack: ExitStack) -> dict[str, Any]:
+    """Return the open file that holds each tensor."""
+    stored: dict[str, Any] = {}
+    for path in files:
+        try:
+            file = stack.enter_context(safe_open(path, "pt"))
+        except (SafetensorError, OSError) as error:
+            raise ModelLoadError(f"{path} is damaged ({error}). Download it again.") from error
+        if twice := stored.keys() & set(file.keys()):
+            raise ModelLoadError(f"{path} repeats another file's tensors.{_listed('See', twice)}")
+        stored |= dict.fromkeys(file.keys(), file)
+    return stored
+
+
+def _targets(model: nn.Module) -> dict[str, _Target]:
+    targets, sharded = {}, set()
+    for layer, part in projections(model):
+        weight = _Target(layer.weight[part.local], part.shape, (part.rows, part.columns))
+        targets[f"{part.name}.weight"] = weight
+        if layer.bias is not None:
+            bias = _Target(layer.bias[part.local], part.shape[:1], (part.rows,))
+            targets[f"{part.name}.bias"] = bias
+        sharded |= {id(layer.weight), id(layer.bias)}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if id(tensor) not in sharded:  # every rank holds the whole of it
+            targets[name] = _Target(tensor, tuple(tensor.shape))
+    return targets
+
+
+def _settle_tied_weights(model: nn.Module, stored: dict[str, Any]) -> set[str]:
+    """Return the names that need no loading, because a tied weight comes in under its other one."""
+    layers = [(layer, f"{part.name}.weight") for layer, part in projections(model)]
+    tables = {id(layer.weight): name for layer, name in layers if isinstance(layer, Embedding)}
+    spare = set()
+    for layer, head in layers:
+        table = tables.get(id(layer.weight))
+        if table is None or not isinstance(layer, OutputHead):
+            continue
+        if head not in stored or table not in stored:
+            spare.add(table if head in stored else head)
+        elif torch.equal(stored[head].get_tensor(head), stored[table].get_tensor(table)):
+            spare.add(head)
+        else:
+            logger.warning(
+                "config.json ties %s to %s, but they differ. Using both as stored.", head, table
+            )
+            layer.weight = nn.Parameter(torch.empty_like(layer.weight), requires_grad=False)
+    return spare
+
+
+def _copy(name: str, tensor: Tensor, target: _Target) -> None:
+    if target.tensor.is_floating_point() and tensor.dtype not in _PLAIN_FLOATS:
+        raise ModelLoadError(f"{name} is {tensor.dtype}, and quantization is not supported.")
+    if tuple(tensor.shape) != target.shape:
+        raise ModelLoadError(
+            f"{name} has shape {list(tensor.shape)}, but config.json implies {list(target.shape)}."
+        )
+    target.tensor.copy_(tensor[target.part])
+
+
+def _listed(label: str, names: Collection[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return f" {label}: {', '.join(sorted(names)[:5])}{more}." if names else ""

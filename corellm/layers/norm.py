@@ -1,0 +1,14 @@
+from torch import Tensor, nn
+
+from corellm.layers.context import LayerContext
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, context: LayerContext, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = context.parameter(size)
+        self.eps = eps
+        self._kernels = context._kernels
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._kernels.rms_norm(x, self.weight, self.eps)

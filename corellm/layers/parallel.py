@@ -1,0 +1,57 @@
+"""The ranks that share one model. A group belongs to its engine, not to the process."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_TIMEOUT = timedelta(minutes=30)  # a dead rank is noticed long before; this is for a stuck one
+
+
+class Group:
+    """`Group()` is a single rank, whose collectives do nothing."""
+
+    def __init__(self, rank: int = 0, size: int = 1, backend: Any = None) -> None:
+        self.rank, self.size, self._backend = rank, size, backend
+
+    def share(self, total: int) -> slice:
+        """This rank's part of `total` items. The last ranks get fewer if they don't divide."""
+        each = -(-total // self.size)
+        return slice(min(total, self.rank * each), min(total, (self.rank + 1) * each))
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Add up `x` over the ranks, in place."""
+        if self._backend is not None:
+            self._backend.allreduce([x]).wait()
+        return x
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Overwrite `x` with rank 0's."""
+        if self._backend is not None:
+            self._backend.broadcast([x]).wait()
+        return x
+
+    def concatenate(self, x: Tensor, total: int) -> Tensor:
+        """Join the ranks' `share(total)` columns of a matrix."""
+        if self._backend is None:
+            return x
+        x = torch.nn.functional.pad(x, (0, -(-total // self.size) - x.shape[1]))
+        shares = x.new_empty(self.size, *x.shape)
+        self._backend.allgather([list(shares)], [x]).wait()
+        return shares.transpose(0, 1).flatten(1)[:, :total]
+
+
+def connect(rendezvous: str, rank: int, size: int, device: torch.device) -> Any:
+    """Return a backend for `Group`. Ranks meet through a file, so no port is fixed."""
+    store = dist.FileStore(rendezvous, size)
+    store.set_timeout(timedelta(seconds=60))
+    if device.type == "cuda":
+        nccl = dist.ProcessGroupNCCL.Options()
+        nccl._timeout = _TIMEOUT
+        return dist.ProcessGroupNCCL(store, rank, size, nccl)
+    gloo = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    gloo._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    gloo._timeout = _TIMEOUT
+    return dist.ProcessGroupGloo(store, rank, size, gloo)

@@ -1,0 +1,84 @@
+"""What a request returns."""
+
+import builtins
+from dataclasses import dataclass, field
+from typing import Any
+
+from corellm.sampling_params import SamplingParams
+
+__all__ = ["CompletionOutput", "Logprob", "RequestOutput"]
+
+
+@dataclass
+class Logprob:
+    """A token's log-probability under the model, before any sampling option."""
+
+    logprob: float
+    rank: int | None = None
+    """1 for the most likely token."""
+    decoded_token: str | None = None
+    bytes: builtins.bytes | None = None
+    """The token's own bytes, which may be only part of a character."""
+
+
+@dataclass
+class CompletionOutput:
+    """One of a request's `n` completions."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None = None
+    logprobs: list[dict[int, Logprob]] | None = None
+    finish_reason: str | None = None
+    """One of "stop", "length", "abort" and "error", or None while it runs."""
+    stop_reason: int | str | None = None
+    """The stop string or stop token id that ended it. None for the model's own end token."""
+    error: str | None = None
+    plugin_fields: dict[str, Any] = field(default_factory=dict)
+    """What plugins added. Each also reads as an attribute."""
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["plugin_fields"][name]
+        except KeyError:
+            raise AttributeError(f"CompletionOutput has no field {name!r}") from None
+
+
+@dataclass
+class RequestOutput:
+    """The result of one prompt."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int = 0
+    sampling_params: SamplingParams | None = field(default=None, repr=False)
+    """The settings that applied, with the model's defaults and `max_tokens` filled in."""
+    plugin_fields: dict[str, Any] = field(default_factory=dict)
+    """The plugins' keywords of `generate`. Each also reads as an attribute."""
+    metrics: None = field(default=None, repr=False)
+    """Always None, as in vLLM's `LLM`. See `get_metrics()`."""
+
+    @property
+    def error(self) -> str | None:
+        """Why the request failed, if one of its completions did."""
+        return next((output.error for output in self.outputs if output.error), None)
+
+    def __getitem__(self, key: str) -> Any:
+        """nano-vLLM's spelling: `result["text"]` and `result["token_ids"]`."""
+        if key not in ("text", "token_ids"):
+            raise KeyError(f"{key!r}: a result has the keys 'text' and 'token_ids'")
+        return getattr(self.outputs[0], key)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["plugin_fields"][name]
+        except KeyError:
+            raise AttributeError(f"RequestOutput has no field {name!r}") from None

@@ -1,0 +1,33 @@
+"""The plugin contract. docs/plugins.md explains it; everything here imports without torch."""
+
+from corellm._options import option, request_field
+from corellm.plugins.context import EngineInfo, PluginContext
+from corellm.plugins.drafting import DraftModel, DraftRuntime, DraftStep, Proposer
+from corellm.plugins.hookspecs import CONTRACT_VERSION, hookimpl
+from corellm.plugins.protocols import (
+    LogitsProcessor,
+    ModelExtension,
+    Prepared,
+    RequestHandler,
+    RequestView,
+    Rows,
+)
+
+__all__ = [
+    "CONTRACT_VERSION",
+    "DraftModel",
+    "DraftRuntime",
+    "DraftStep",
+    "EngineInfo",
+    "LogitsProcessor",
+    "ModelExtension",
+    "PluginContext",
+    "Prepared",
+    "Proposer",
+    "RequestHandler",
+    "RequestView",
+    "Rows",
+    "hookimpl",
+    "option",
+    "request_field",
+]

@@ -1,0 +1,220 @@
+"""Finds one engine's plugins, and gathers what they declare."""
+
+import dataclasses
+import logging
+import pkgutil
+import typing
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import entry_points
+from typing import Any
+
+import pluggy
+
+from corellm import compat
+from corellm._options import check_value, unknown_argument
+from corellm.errors import ModelLoadError, PluginError
+from corellm.plugins import hookspecs
+from corellm.plugins.context import EngineInfo, PluginContext, Services
+from corellm.sampling_params import SamplingParams
+
+logger = logging.getLogger("corellm")
+
+
+@contextmanager
+def blame(plugin: str, *passing: type[Exception]) -> Iterator[None]:
+    """Put a plugin's name on what it raises, but for the types in `passing`."""
+    try:
+        yield
+    except (PluginError, *passing):
+        raise
+    except Exception as error:
+        raise PluginError(f"Plugin {plugin!r} failed: {type(error).__name__}: {error}") from error
+
+
+class _Clash(PluginError):
+    """Two plugins claim one name. Neither is more at fault, so this is always fatal."""
+
+
+class PluginSet:
+    """The installed plugins in name order, then those that were asked for."""
+
+    def __init__(
+        self,
+        asked: Sequence[Any] = (),
+        disabled: Collection[str] = (),
+        *,
+        reserved: Collection[str] = (),
+        discover: bool = True,
+    ) -> None:
+        self._manager = pluggy.PluginManager("corellm")
+        self._manager.add_hookspecs(hookspecs)
+        self._reserved = reserved
+        self._options: dict[str, Any] = {}
+        self._contexts: dict[str, PluginContext] = {}
+        self.broken: dict[str, str] = {}
+        self.models: dict[str, str | type] = {}
+        self.option_types: dict[str, type] = {}
+        self.request_fields: dict[str, tuple[Any, Mapping[str, Any]]] = {}  # type and metadata
+        self.option_owners: dict[str, str] = {}
+        self._model_owners: dict[str, str] = {}
+        self._field_owners: dict[str, str] = {}
+
+        installed = _installed() if discover else {}
+        for name in disabled:
+            if name not in installed:
+                raise unknown_argument("plugin to disable", name, installed)
+            if name in asked:
+                raise ValueError(f"Plugin {name!r} is in both plugins and disable_plugins.")
+        for name, target in installed.items():
+            if name not in disabled:
+                self._add_installed(name, target, required=name in asked)
+        for entry in asked:
+            if not (isinstance(entry, str) and entry in installed):
+                self._add_asked(entry, installed)
+
+    def _add_installed(self, name: str, target: str, required: bool) -> None:
+        try:
+            with blame(name):
+                self.add(name, pkgutil.resolve_name(target))
+        except PluginError as error:
+            if required or isinstance(error, _Clash):
+                raise
+            self.broken[name] = str(error)
+            logger.warning("%s. Going on without it.", str(error).rstrip("."))
+
+    def _add_asked(self, entry: Any, installed: Collection[str]) -> None:
+        plugin = entry
+        if isinstance(entry, str):
+            try:
+                plugin = pkgutil.resolve_name(entry)
+            except Exception as error:
+                raise PluginError(
+                    f"Plugin {entry!r} is not installed (these are: {', '.join(installed)}), "
+                    f"and importing it failed: {type(error).__name__}: {error}"
+                ) from error
+        name = getattr(plugin, "name", None) or getattr(plugin, "__name__", type(plugin).__name__)
+        if not self._manager.is_registered(plugin):
+            with blame(name):
+                self.add(name, plugin)
+
+    def add(self, name: str, plugin: Any) -> None:
+        """Register a plugin, or raise and leave nothing of it behind."""
+        if self._manager.has_plugin(name):
+            other = self._manager.get_plugin(name)
+            raise _Clash(f"Two plugins are named {name!r}: {other!r} and {plugin!r}.")
+        needed = getattr(plugin, "REQUIRES_CONTRACT", 1)
+        if needed > hookspecs.CONTRACT_VERSION:
+            raise ValueError(
+                f"it needs version {needed} of the plugin contract, and this corellm has "
+                f"{hookspecs.CONTRACT_VERSION}. Upgrade corellm."
+            )
+        plugin = plugin() if isinstance(plugin, type) else plugin
+        try:
+            self._manager.register(plugin, name)
+            self._manager.check_pending()  # pluggy takes a misspelt hook silently until now
+            if not self._manager.get_hookcallers(plugin):
+                raise ValueError("it has no hooks. Mark each with @corellm.plugins.hookimpl.")
+            self._declare(name)
+        except BaseException:
+            self._manager.unregister(name=name)
+            raise
+
+    def _declare(self, name: str) -> None:
+        models: dict[str, str | type] = {}
+        self._call(name, "corellm_register_models", register=models.__setitem__)
+        options = self._call(name, "corellm_engine_options")
+        fields = self._call(name, "corellm_request_fields")
+        option_names = list(_declared(options))
+        request_fields = _declared(fields)
+        _claim(self._model_owners, name, "architecture", models, ())
+        _claim(self.option_owners, name, "option", option_names, self._reserved)
+        _claim(self._field_owners, name, "field", request_fields, SamplingParams.__annotations__)
+        self.models |= models
+        self.request_fields |= request_fields
+        if options:
+            self.option_types[name] = options
+
+    def _call(self, name: str, hook: str, **arguments: Any) -> Any:
+        """Call one plugin's hook, so that a result or a failure has a known owner."""
+        others = [plugin for other, plugin in self._manager.list_name_plugin() if other != name]
+        results = self._manager.subset_hook_caller(hook, others)(**arguments)
+        return results[0] if results else None
+
+    def configure(self, given: Mapping[str, Any]) -> None:
+        """Check the options that the engine does not know, and hand each to its plugin."""
+        for name, value in given.items():
+            if name in self.option_owners:
+                continue
+            if name not in compat.NEUTRAL_ENGINE_OPTIONS:
+                known = [*self._reserved, *self.option_owners, *compat.NEUTRAL_ENGINE_OPTIONS]
+                raise unknown_argument("engine argument", name, known)
+            compat.require_neutral(compat.NEUTRAL_ENGINE_OPTIONS, name, value)
+        for plugin, options in self.option_types.items():
+            own = {
+                name: value
+                for name, value in given.items()
+                if self.option_owners.get(name) == plugin and value is not None
+            }
+            declared = _declared(options)
+            for name, value in own.items():  # before __post_init__ can trip on a wrong type
+                check_value(name, value, declared[name][0], declared[name][1].get("minimum"))
+            self._options[plugin] = options(**own)
+
+    def model_class(self, architectures: Sequence[str]) -> type:
+        """The class for the first of a checkpoint's architectures that a plugin provides."""
+        for architecture in architectures:
+            if model := self.models.get(architecture):
+                with blame(self._model_owners[architecture]):
+                    return pkgutil.resolve_name(model) if isinstance(model, str) else model
+        raise ModelLoadError(
+            f"No plugin provides the architecture {' or '.join(architectures)}. Known: "
+            f"{', '.join(sorted(self.models)) or 'none'}. To add one, pip install a plugin for "
+            "it, or implement corellm_register_models (docs/plugins.md) and pass plugins=[...]."
+            + "".join(f" {error}" for error in self.broken.values())
+        )
+
+    def build(self, hook: str, engine: EngineInfo, services: Services) -> dict[str, Any]:
+        """Call a hook that takes a context, and return the results by plugin name."""
+        built = {}
+        for name in self.implementing(hook):
+            if name not in self._contexts:
+                options = self._options.get(name)
+                self._contexts[name] = PluginContext(name, engine, options, services)
+            with blame(name, ValueError):
+                built[name] = self._call(name, hook, context=self._contexts[name])
+        return {name: result for name, result in built.items() if result is not None}
+
+    def implementing(self, hook: str) -> dict[str, Any]:
+        """The plugins that have `hook`, by name."""
+        return {i.plugin_name: i.plugin for i in getattr(self._manager.hook, hook).get_hookimpls()}
+
+
+def _installed() -> dict[str, str]:
+    targets: dict[str, str] = {}
+    for point in sorted(entry_points(group="corellm"), key=lambda point: point.name):
+        if targets.setdefault(point.name, point.value) != point.value:
+            raise _Clash(
+                f"Two installed plugins are named {point.name!r}: {targets[point.name]} and "
+                f"{point.value}. Uninstall one."
+            )
+    return targets
+
+
+def _declared(fields: type | None) -> dict[str, tuple[Any, Mapping[str, Any]]]:
+    if fields is None:
+        return {}
+    hints = typing.get_type_hints(fields)
+    return {field.name: (hints[field.name], field.metadata) for field in dataclasses.fields(fields)}
+
+
+def _claim(
+    owners: dict[str, str], plugin: str, kind: str, names: Iterable[str], reserved: Collection[str]
+) -> None:
+    for name in names:
+        owner = "corellm" if name in reserved else owners.setdefault(name, plugin)
+        if owner != plugin:
+            raise _Clash(
+                f"{owner!r} and {plugin!r} both define the {kind} {name!r}. Leave one plugin "
+                "out, with disable_plugins=[...] if it is installed."
+            )

@@ -1,0 +1,88 @@
+"""The contract for plugins that propose draft tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from corellm.plugins.protocols import RequestView
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor
+
+
+class DraftModel(Protocol):
+    """A second model on rank 0, with its own graphs, and its own KV under the target's blocks."""
+
+    config: Any
+    tokenizer: Any
+    """Its own tokenizer, loaded on first use."""
+
+    def forward(
+        self, slots: np.ndarray, starts: np.ndarray, counts: np.ndarray, shift: int = 0
+    ) -> Tensor:
+        """Run `counts[i]` tokens of `slots[i]`, and return their [sum(counts), hidden] states.
+
+        The first is at position `min(starts[i], lengths[slots[i]] - 1 + shift)`, found on the
+        device. A call takes `max_num_batched_tokens` at most. The next call overwrites the result.
+        """
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Return float32 logits for some of those states."""
+
+
+class DraftRuntime(Protocol):
+    """The device state that a proposer works on."""
+
+    tokens: Tensor
+    """int32 [slots, width]: each slot's tokens. Past its length is the proposer's scratch."""
+    lengths: Tensor
+    """int64 [slots]: each slot's true length, with the latest step's tokens in it."""
+
+    def load_model(self, model: str, revision: str | None = None) -> DraftModel:
+        """Load a folder or hub id of any registered architecture. Call this from `attach`."""
+
+    def sample(self, logits: Tensor, slots: np.ndarray, positions: Tensor) -> Tensor:
+        """Pick the tokens that follow `positions`, with the settings and noise of the target."""
+
+
+@dataclass(frozen=True)
+class DraftStep:
+    """The step that the target has just sampled. Its result is on the device only."""
+
+    requests: Sequence[RequestView]
+    slots: np.ndarray
+    starts: np.ndarray
+    """Where each request's tokens began: exact inside a prompt, an upper bound after it."""
+    counts: np.ndarray
+    """How many tokens each request ran, drafts included."""
+    sampled: np.ndarray
+    """bool: False for a chunk in mid-prompt, which gets no drafts."""
+    num_drafts: int
+    """What `Proposer.plan` returned for this step."""
+
+
+class Proposer:
+    """Guesses the next tokens. The engine keeps a guess only if it equals the target's sample."""
+
+    max_drafts: int = 1
+
+    def attach(self, runtime: DraftRuntime) -> None:
+        """Load and allocate. The KV pool gets the memory that is left."""
+
+    def plan(self, requests: Sequence[RequestView]) -> int:
+        """How many drafts, up to `max_drafts`, to propose once these requests' step has run."""
+        return self.max_drafts
+
+    def propose(self, step: DraftStep) -> Tensor | None:
+        """Return [step.sampled.sum(), step.num_drafts] token ids on the device.
+
+        A -1 ends a request's drafts early, and None stands for no drafts at all. This is called
+        after every step, even one that plans no drafts. Do not wait for the device.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must override propose")
+
+    def observe(self, request: RequestView, drafted: int, accepted: int) -> None:
+        """Learn how many of a request's drafts one step verified, and how many it kept."""

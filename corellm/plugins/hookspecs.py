@@ -1,0 +1,50 @@
+"""The hooks. Each runs once, as an engine starts, and the step loop never calls pluggy."""
+
+from collections.abc import Callable
+
+import pluggy
+
+from corellm.plugins.context import PluginContext
+from corellm.plugins.drafting import Proposer
+from corellm.plugins.protocols import LogitsProcessor, ModelExtension, RequestHandler
+
+CONTRACT_VERSION = 1
+"""Grows when the contract does. A plugin states the version it needs as `REQUIRES_CONTRACT`."""
+
+hookimpl = pluggy.HookimplMarker("corellm")
+hookspec = pluggy.HookspecMarker("corellm")
+
+
+@hookspec
+def corellm_register_models(register: Callable[[str, str | type], None]) -> None:
+    """Call `register(architecture, model)`, with a CausalLM class or a lazy "module:Class"."""
+
+
+@hookspec
+def corellm_engine_options() -> type | None:
+    """Return a dataclass of `option(...)` fields. Each becomes a keyword of `LLM` and a flag."""
+
+
+@hookspec
+def corellm_request_fields() -> type | None:
+    """Return a dataclass of `request_field(...)` fields. Each becomes one of SamplingParams."""
+
+
+@hookspec
+def corellm_request_handler(context: PluginContext) -> RequestHandler | None:
+    """Return an object that follows requests from arrival to result."""
+
+
+@hookspec
+def corellm_logits_processor(context: PluginContext) -> LogitsProcessor | None:
+    """Return an object that changes logits before they are sampled."""
+
+
+@hookspec
+def corellm_model_extension(context: PluginContext) -> ModelExtension | None:
+    """Return an object that changes what the model computes. This runs on every rank."""
+
+
+@hookspec
+def corellm_proposer(context: PluginContext) -> Proposer | None:
+    """Return an object that drafts tokens. At most one plugin of an engine may."""

@@ -1,0 +1,146 @@
+"""The objects that hooks return. Subclass one, and override the methods that you need."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from corellm.layers import CausalLM
+    from corellm.outputs import CompletionOutput
+    from corellm.sampling_params import SamplingParams
+
+
+class RequestView(Protocol):
+    """One sequence: a request with `n=3` is three of these. Only `result_fields` may be changed."""
+
+    id: int
+    params: SamplingParams
+    """Resolved: `max_tokens` is the true limit, and every plugin's fields are attributes."""
+    token_ids: list[int]
+    """The prompt, then the committed output. Drafts are never in it."""
+    num_prompt_tokens: int
+    stop_token_ids: frozenset[int]
+    """Every id that ends it: the model's end tokens, unless ignored, and the request's own."""
+    slot: int
+    """Its slot while it runs, and -1 while it waits."""
+    result_fields: dict[str, Any]
+    """Picklable values that become attributes of its CompletionOutput."""
+
+    def fail(self, message: str) -> None:
+        """End it with `finish_reason="error"`. Call this on the step loop only."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A handler's claim on a request."""
+
+    state: Any = None
+    """Given back to the handler and to the same plugin's logits processor."""
+    cache_key: bytes = b""
+    """Set this if the plugin changes the request's KV: only equal keys share cached blocks."""
+
+
+class RequestHandler:
+    """Follows the requests that `prepare` claims. Others cost it nothing more."""
+
+    def prepare(self, request: RequestView) -> Prepared | None:
+        """Check a new request and do its slow work, or return None to leave it alone.
+
+        This runs off the step loop, maybe on several threads. Raise ValueError to refuse it.
+        """
+        return None
+
+    def can_admit(self, request: RequestView, state: Any) -> bool:
+        """Whether it may start running now. Reserve nothing: it may yet be passed over.
+
+        An exception fails this request alone.
+        """
+        return True
+
+    def on_admit(self, request: RequestView, state: Any) -> None:
+        """It has a slot. This happens again after each preemption."""
+
+    def on_release(self, request: RequestView, state: Any) -> None:
+        """It is about to lose its slot, because it ended or was preempted."""
+
+    def on_close(self, request: RequestView, state: Any) -> None:
+        """It has ended, even if it never ran. Called once, and maybe off the step loop."""
+
+    def on_finish(self, params: SamplingParams, completion: CompletionOutput) -> None:
+        """See the whole completion, off the step loop, if it ended with "stop" or "length".
+
+        Add to `completion.plugin_fields`, or raise to turn the result into an error.
+        """
+
+
+@dataclass(slots=True)
+class Rows:
+    """One request's rows of a step's logits.
+
+    Row `first + j` is for the token that follows `request.token_ids + drafts[:j]`.
+    """
+
+    request: RequestView
+    state: Any
+    first: int
+    drafts: Sequence[int]
+
+    @property
+    def count(self) -> int:
+        return len(self.drafts) + 1
+
+    def output(self, j: int) -> list[int]:
+        """The output tokens that row `first + j` follows."""
+        return [*self.request.token_ids[self.request.num_prompt_tokens :], *self.drafts[:j]]
+
+
+class LogitsProcessor:
+    """Changes logits in place, on the device, just before sampling."""
+
+    def wants(self, request: RequestView) -> bool:
+        """Asked once for each request, after `prepare` and off the step loop."""
+        return False
+
+    def apply(self, logits: Tensor, rows: Sequence[Rows]) -> None:
+        """Process float32 logits, [rows of the step, vocab_size], for the requests in `rows`.
+
+        Override this to work on all of them at once. Call `request.fail` for the fault of one,
+        since an exception from here fails them all. Do not wait for the device.
+        """
+        for one in rows:
+            try:
+                self.apply_one(logits[one.first : one.first + one.count], one)
+            except Exception as error:
+                one.request.fail(f"A logits processor raised {type(error).__name__}: {error}")
+
+    def apply_one(self, logits: Tensor, rows: Rows) -> None:
+        """Process one request's [rows.count, vocab_size] logits. An exception fails it alone."""
+        raise NotImplementedError(f"{type(self).__name__} must override apply or apply_one")
+
+
+class ModelExtension:
+    """Changes what the model computes, for some slots. It lives on every rank.
+
+    Each step runs with it on or off, and each of the two has its own CUDA graphs.
+    """
+
+    def attach(self, model: CausalLM) -> None:
+        """Hook into the loaded model, and allocate. The KV pool gets the memory that is left."""
+
+    def execute(self, command: Any) -> None:
+        """Carry out a command from `context.send`, such as a change to one slot's state."""
+
+    def wants(self, slots: Sequence[int]) -> bool:
+        """Whether a step with these slots needs it on. All ranks must give the same answer."""
+        return False
+
+    def bind(self, slots: Tensor | None) -> None:
+        """Learn the slot of each row that the layers see next, or None if it is off.
+
+        This is called before the decoder, and again before the output head. A graph replays the
+        device work of this call and of the hooks, without Python, so keep state at fixed addresses.
+        """

@@ -1,0 +1,75 @@
+"""transformers' tokenizer, and the bytes that each of its tokens stands for."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on."""
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+def _decoder_types(tokenizer: Any) -> set[str]:
+    decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+    if decoder is None:
+        return {"ByteFallback"} if hasattr(tokenizer, "sp_model") else set()
+    state = json.loads(decoder.__getstate__())
+    return {part["type"] for part in state.get("decoders", [state])}
+
+
+class Tokenizer:
+    def __init__(self, hf: Any) -> None:
+        self.hf = hf
+        self._added = {i: token.content for i, token in hf.added_tokens_decoder.items()}
+        self._special = {i for i, token in hf.added_tokens_decoder.items() if token.special}
+        self._special.update(hf.all_special_ids)
+        self._decoders = _decoder_types(hf)
+        self._spelling = {token: text for text, token in hf.get_vocab().items()}
+        self._bytes: dict[int, bytes] = {}
+
+    def unknown_ids(self, vocab_size: int) -> list[int]:
+        return [token for token in range(vocab_size) if token not in self._spelling]
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"The text is not valid Unicode: {error}.") from None
+        ids = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        bos = self.hf.bos_token_id
+        if add_special_tokens and ids[:2] == [bos, bos]:
+            # A rendered chat brings its own BOS. It must not get the tokenizer's too.
+            plain = self.encode(text, add_special_tokens=False)
+            return ids[1:] if ids[1 : len(plain) + 1] == plain else ids
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. Nothing, for an id that is unknown."""
+        found = self._bytes.get(token)
+        if found is None:
+            found = self._bytes[token] = self._spell(token)
+        return found
+
+    def text_bytes(self, tokens: Iterable[int], skip_special_tokens: bool) -> bytes:
+        skipped = self._special if skip_special_tokens else ()
+        return b"".join([self.token_bytes(token) for token in tokens if token not in skipped])
+
+    def _spell(self, token: int) -> bytes:
+        spelling = self._spelling.get(token, "")
+        if "ByteFallback" in self._decoders and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+            return bytes.fromhex(spelling[3:5])
+        if "ByteLevel" in self._decoders:
+            literal = token in self._added or not all(c in _BYTE_OF for c in spelling)
+            return spelling.encode() if literal else bytes(_BYTE_OF[c] for c in spelling)
+        if not spelling:
+            return b""
+        # Other decoders treat a text's first token apart, so decode this one as the second.
+        once, twice = (self.hf.convert_tokens_to_string([spelling] * n) for n in (1, 2))
+        return twice[len(once) :].encode()

@@ -1,0 +1,10 @@
+"""Registers the Llama architecture."""
+
+from collections.abc import Callable
+
+from corellm.plugins import hookimpl
+
+
+@hookimpl
+def corellm_register_models(register: Callable[[str, str], None]) -> None:
+    register("LlamaForCausalLM", "corellm_llama.model:LlamaForCausalLM")
