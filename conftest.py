@@ -1,7 +1,13 @@
 """Fixtures for corellm's tests and its plugins' alike."""
 
+import os
+
 import pytest
 import torch
+
+if not torch.cuda.is_available():  # before anything imports Triton
+    os.environ["TRITON_INTERPRET"] = "1"
+
 import transformers
 
 from corellm.testing import reference_model, tiny_checkpoint

@@ -18,13 +18,17 @@ _ASYNC = dict.fromkeys(["AsyncLLM", "AsyncLLMEngine"], "corellm.async_llm:AsyncL
 _LLM = _from("corellm.llm", "LLM")
 _PARSER = _from("corellm.config", "FlexibleArgumentParser")
 _PROMPTS = _from("corellm.inputs", "TextPrompt", "TokensPrompt", "PromptType")
+_GUIDED = _from("corellm_guided", "GuidedDecodingParams", "StructuredOutputsParams")
+_LORA = _from("corellm_lora", "LoRARequest")
 
 # import path -> name -> where it lives
 ALIASES: dict[str, dict[str, str]] = {
     "corellm": {
         **_ARGS,
         **_ASYNC,
+        **_GUIDED,
         **_LLM,
+        **_LORA,
         **_PROMPTS,
         **_from("corellm.outputs", "RequestOutput", "CompletionOutput"),
         **_from("corellm.sampling_params", "SamplingParams"),
@@ -33,6 +37,8 @@ ALIASES: dict[str, dict[str, str]] = {
     "corellm.engine.async_llm_engine": _ASYNC,
     "corellm.entrypoints.llm": _LLM,
     "corellm.logprobs": _from("corellm.outputs", "Logprob"),
+    "corellm.lora.request": _LORA,
+    "corellm.sampling_params": _GUIDED,
     "corellm.utils": _PARSER | _from("corellm.inputs", "random_uuid"),
     "corellm.utils.argparse_utils": _PARSER,
     "corellm.v1.engine.async_llm": _ASYNC,

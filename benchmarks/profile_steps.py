@@ -1,0 +1,50 @@
+#!/usr/bin/env python3
+"""Show where a workload's time goes on a GPU: by kernel, and by function on the host.
+
+python benchmarks/profile_steps.py --model models/qwen3-0.6b short single
+"""
+
+import argparse
+import cProfile
+import json
+import pstats
+
+from torch.profiler import ProfilerActivity, profile
+from workloads import WORKLOADS, engine_settings, run_round
+
+from corellm import LLM
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--engine-args", type=json.loads, default={}, help="JSON object")
+    parser.add_argument("--top", type=int, default=12, help="lines in each table")
+    args = parser.parse_args()
+    llm = LLM(args.model, **engine_settings(args.names) | args.engine_args)
+
+    for name in args.names:
+        seconds = run_round("corellm", llm, args.model, name, 0)["seconds"]
+        with profile(activities=[ProfilerActivity.CUDA]) as device:
+            run_round("corellm", llm, args.model, name, 1)
+        kernels: dict[str, list[int]] = {}
+        for event in device.profiler.kineto_results.events():
+            if event.device_type().name == "CUDA":
+                kernels.setdefault(event.name(), []).append(event.duration_ns())
+        busy = sum(map(sum, kernels.values())) / 1e9
+        print(f"\n{name}: {seconds:.3f} s, of which kernels ran for {busy:.3f} s")
+        for kernel, times in sorted(kernels.items(), key=lambda k: -sum(k[1]))[: args.top]:
+            each = sum(times) / len(times) / 1e3
+            print(f"  {sum(times) / 1e6:7.1f} ms  {len(times):6} x {each:7.1f} us  {kernel:.60}")
+
+        with cProfile.Profile() as host:
+            run_round("corellm", llm, args.model, name, 2)
+        functions = pstats.Stats(host).get_stats_profile().func_profiles
+        print("  on the host, slowed by the profiler:")
+        for function, row in sorted(functions.items(), key=lambda f: -f[1].tottime)[: args.top]:
+            print(f"  {row.tottime * 1e3:7.0f} ms  {row.ncalls:>8} x  {function:.60}")
+
+
+if __name__ == "__main__":
+    main()

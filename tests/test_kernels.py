@@ -1,0 +1,159 @@
+"""Each Triton kernel against its torch reference: on a GPU, or else under Triton's interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from corellm.kernels.batch import Batch
+from corellm.kernels.reference import HeadNorms, Kernels
+from corellm.kernels.tiles import SharedPrefixes, offsets_within
+
+pytest.importorskip("triton")
+
+from corellm.kernels.cuda import CudaKernels
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+DTYPES = [torch.float32, torch.bfloat16, torch.float16] if ON_GPU else [torch.float32]
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+pytestmark = [pytest.mark.gpu] if ON_GPU else [pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+tuned, reference = CudaKernels(), Kernels()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def assert_close(found, expected):
+    tolerance = TOLERANCE[found.dtype]
+    torch.testing.assert_close(found.float(), expected.float(), atol=tolerance, rtol=tolerance)
+
+
+def paged_batch(requests, block_size, shared=0):
+    """`requests` are (start, count). Blocks are shuffled, and the first `shared` are common."""
+    starts, counts = np.array(requests).T
+    width = -(-(starts + counts).max() // block_size)
+    table = 1 + np.random.default_rng(0).permutation(len(requests) * width).astype(np.int32)
+    table = table.reshape(len(requests), width)
+    table[:, :shared] = table[0, :shared]
+    slots = np.repeat(np.arange(len(requests)), counts)
+    positions = np.repeat(starts, counts) + offsets_within(counts)
+    index = table[slots, positions // block_size] * block_size + positions % block_size
+    tensors = (torch.from_numpy(a).to(DEVICE) for a in (positions, slots, index, table))
+    return Batch(*tensors, block_size, counts), table, starts
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [64, 577])
+def test_norm_and_gate(dtype, width):
+    x, weight = normal(5, width, dtype=dtype), normal(width, dtype=dtype)
+    assert_close(tuned.rms_norm(x, weight, 1e-5), reference.rms_norm(x.float(), weight, 1e-5))
+    x = normal(3, 6 * width, dtype=dtype)
+    assert_close(tuned.gate(x, "silu"), reference.gate(x.float(), "silu"))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_matrix_products(dtype):
+    x, weight, residual = (normal(*shape, dtype=dtype) for shape in [(7, 40), (33, 40), (7, 33)])
+    product = x.double() @ weight.double().T
+    assert_close(tuned.logits(x, weight), product)
+    assert_close(tuned.add_product(residual.clone(), x, weight), product + residual)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rotates", "normalizes"),
+    [(16, 8, 128, True, True), (9, 3, 64, True, False), (2, 1, 24, False, True)],
+)
+def test_rotate_and_cache(dtype, heads, kv_heads, dim, rotates, normalizes):
+    batch, table, _ = paged_batch([(0, 5), (21, 1), (14, 3)], 4)
+    qkv = normal(9, heads + 2 * kv_heads, dim, dtype=dtype)
+    cache = normal(2, kv_heads, (table.max() + 1) * 4, dim, dtype=dtype)
+    rotary = normal(32, dim).sin() if rotates else None
+    gains = HeadNorms(normal(dim, dtype=dtype), normal(dim, dtype=dtype), 1e-6)
+    extras = rotary, gains if normalizes else None
+    expected_cache = cache.clone()
+    expected = reference.rotate_and_cache(qkv.clone(), expected_cache, batch, *extras)
+    assert_close(tuned.rotate_and_cache(qkv, cache, batch, *extras), expected)
+    assert_close(cache, expected_cache)
+
+
+DECODE = [(0, 1), (170, 1), (37, 3)]
+MIXED = [(63, 1), (0, 70), (131, 41), (5, 5)]
+SHARING = [(1030 + 3 * i, 1 + i % 2) for i in range(10)] + [(1024, 20)]
+LONG = [(16000, 1), (15000, 700)] + [(50 + 7 * i, 1) for i in range(90)]
+ATTENTION_CASES = [
+    (torch.float32, DECODE, 4, 2, 16, 16, None),
+    (torch.float32, MIXED, 3, 1, 24, 5, None),
+    (torch.float32, MIXED, 2, 1, 16, 16, 20),
+    (torch.float32, SHARING, 2, 1, 16, 16, None),
+]
+if ON_GPU:
+    ATTENTION_CASES += [
+        (torch.bfloat16, DECODE, 16, 8, 128, 16, None),
+        (torch.bfloat16, MIXED, 16, 8, 128, 16, None),
+        (torch.bfloat16, SHARING, 16, 8, 128, 16, None),
+        (torch.bfloat16, LONG, 32, 8, 128, 16, None),
+        (torch.bfloat16, SHARING, 9, 3, 64, 32, 300),
+        (torch.float16, SHARING, 9, 3, 64, 16, None),
+        (torch.bfloat16, MIXED, 24, 1, 80, 7, None),
+        (torch.bfloat16, MIXED, 2, 2, 256, 16, None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "requests", "heads", "kv_heads", "dim", "block_size", "window"), ATTENTION_CASES
+)
+def test_attention(dtype, requests, heads, kv_heads, dim, block_size, window):
+    shared = 1024 // block_size if requests is SHARING else 0
+    batch, table, starts = paged_batch(requests, block_size, shared)
+    cache = torch.full([2, kv_heads, (table.max() + 1) * block_size, dim], torch.nan, device=DEVICE)
+    for _, index in batch.spans:  # all that no request has written stays NaN
+        cache[:, :, index] = normal(2, kv_heads, len(index), dim)
+    cache, tokens = cache.to(dtype), len(batch.slots)
+    query = normal(tokens, heads + 2 * kv_heads, dim, dtype=dtype)[:, :heads]
+    expected = reference.attend(query.float(), cache.float(), batch, 0.2, window)
+
+    tiler = tuned.tiler(cache, heads // kv_heads, len(requests), 3)
+    prefixes = SharedPrefixes(table, block_size, np.arange(len(requests)))
+    lists = tiler.cut(starts, batch.counts, prefixes)
+    assert bool(len(lists[2])) == bool(shared)
+    room = tiler.capacities(tokens, mixed=True)
+    padded = [np.pad(t, [(0, n - len(t)), (0, 0)]) for t, n in zip(lists, room, strict=True)]
+    tiles = tiler.view(torch.from_numpy(np.concatenate(padded).ravel()).to(DEVICE), tokens, True)
+    for splits in (1, 3):
+        batch.tiles = type(tiles)(tiles.narrow, tiles.wide, tiles.shared, splits)
+        assert_close(tuned.attend(query, cache, batch, 0.2, window), expected)
+
+
+def sample_both(logits, temperature, top_p):
+    rows = len(logits)
+    settings = (torch.tensor(v, device=DEVICE).float() for v in (temperature, top_p))
+    seeds = torch.randint(-(2**31), 2**31, [rows, 2], dtype=torch.int32, device=DEVICE)
+    arguments = (logits, *settings, seeds, torch.randint(5000, [rows], device=DEVICE))
+    return tuned.sample(*arguments).tolist(), reference.sample(*arguments).tolist()
+
+
+@pytest.mark.parametrize("vocab", [300, 151936 if ON_GPU else 9001])
+def test_sampling_picks_the_references_tokens(vocab):
+    repeats = 16 if ON_GPU else 1
+    temperature = [0, 1, 0.6, 1e-5, 3, 1, 1, 0.8, 1, 1e-5, 1, 2] * repeats
+    top_p = [1, 1, 1, 1, 1, 0.9, 0.5, 0.1, 1e-9, 0.5, 0.02, 0.3] * repeats
+    logits = 3 * normal(len(top_p), vocab)
+    logits[:, ::3] = -torch.inf
+    found, expected = sample_both(logits, temperature, top_p)
+    assert found == expected
+
+
+def test_sampling_reports_rows_that_have_no_token():
+    logits = normal(6, 9001)
+    logits[:2] = -torch.inf
+    logits[2:4, 8000] = torch.nan
+    logits[4:, 5000] = torch.inf
+    found, expected = sample_both(logits, [0, 1] * 3, [0.5] * 6)
+    assert found == expected == [-1, -1, -1, -1, 5000, 5000]
