@@ -1,0 +1,35 @@
+"""Serves many LoRA adapters beside the base model. docs/lora.md explains how."""
+
+from corellm.plugins import ModelExtension, PluginContext, RequestHandler, hookimpl
+from corellm_lora._options import Fields, Options, Refusal
+from corellm_lora._request import LoRARequest
+
+__all__ = ["LoRARequest"]
+
+
+@hookimpl
+def corellm_engine_options() -> type:
+    return Options
+
+
+@hookimpl
+def corellm_request_fields() -> type:
+    return Fields
+
+
+@hookimpl
+def corellm_request_handler(context: PluginContext) -> RequestHandler:
+    if not context.options.enable_lora:
+        return Refusal(context)
+    from corellm_lora._handler import Handler  # this loads peft, which takes seconds
+
+    return Handler(context)
+
+
+@hookimpl
+def corellm_model_extension(context: PluginContext) -> ModelExtension | None:
+    if not context.options.enable_lora:
+        return None
+    from corellm_lora._extension import Extension
+
+    return context.shared(Extension)

@@ -1,0 +1,146 @@
+"""An adapter's settings. PEFT reads them and matches their patterns, so they mean what they did."""
+
+import copy
+import math
+import re
+from dataclasses import fields
+from typing import Any
+
+from peft import LoraConfig
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.other import get_pattern_key
+
+from corellm_lora._files import CONFIG
+
+HOW_TO_MERGE = (
+    "Merge the adapter into its base model instead, and serve the result as a model: "
+    "peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload()"
+    ".save_pretrained(folder)."
+)
+
+
+def _is_integer(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _is_rank(value: Any) -> bool:
+    return _is_integer(value) and value > 0
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def _is_flag(value: Any) -> bool:
+    return value is None or isinstance(value, bool)
+
+
+def _one_or_many(check: Any) -> Any:
+    return lambda v: v is None or all(map(check, v if isinstance(v, list) else [v]))
+
+
+def _by_pattern(check: Any) -> Any:
+    return lambda v: v is None or (isinstance(v, dict) and all(map(check, v.values())))
+
+
+_FLAG = _is_flag, "true or false"
+_NAMES = _one_or_many(lambda value: isinstance(value, str)), "a string or a list of strings"
+# PEFT checks no types, so it would take "false" as true.
+_HONOURED = {
+    "r": (_is_rank, "a positive integer"),
+    "lora_alpha": (_is_number, "a number"),
+    "rank_pattern": (_by_pattern(_is_rank), "an object of positive integers"),
+    "alpha_pattern": (_by_pattern(_is_number), "an object of numbers"),
+    "use_rslora": _FLAG,
+    "use_dora": _FLAG,
+    "ensure_weight_tying": _FLAG,
+    "target_modules": _NAMES,
+    "exclude_modules": _NAMES,
+    "layers_pattern": _NAMES,
+    "layers_to_transform": (_one_or_many(_is_integer), "a layer's number or a list of them"),
+}
+# These describe the adapter or its training. Trained biases are refused by their tensors.
+_INERT = {
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path"),
+    *("revision", "inference_mode", "runtime_config", "lora_dropout", "fan_in_fan_out", "bias"),
+    *("init_lora_weights", "eva_config", "megatron_core", "qalora_group_size"),
+}
+# The others, such as PiSSA, OLoRA and LoftQ, change the base weights as they start.
+_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "nora", "mica")
+
+
+class Config:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        _check(settings)
+        known = {field.name for field in fields(LoraConfig)} & _HONOURED.keys()
+        given = {key: settings[key] for key in known if settings.get(key) is not None}
+        try:
+            self._peft = LoraConfig(**given)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"PEFT rejects {CONFIG}: {error}") from error
+        self.use_dora: bool = self._peft.use_dora
+        self.ties_weights = bool(settings.get("ensure_weight_tying"))
+        self.base_model: Any = settings.get("base_model_name_or_path")
+        self.names_targets = self._peft.target_modules is not None
+
+    def targets(self, module: str, spans_vocabulary: bool) -> bool:
+        """Whether PEFT would put an adapter on `module`."""
+        config = self._peft
+        if isinstance(config.target_modules, str) and config.target_modules.lower() == "all-linear":
+            if spans_vocabulary:
+                return False
+            config = copy.copy(config)
+            config.target_modules = {module.rpartition(".")[2]}
+        return bool(check_target_module_exists(config, module))
+
+    def rank(self, module: str) -> int:
+        pattern = self._peft.rank_pattern
+        return pattern.get(get_pattern_key(pattern, module), self._peft.r)
+
+    def scale(self, module: str) -> float:
+        pattern, rank = self._peft.alpha_pattern, self.rank(module)
+        alpha = pattern.get(get_pattern_key(pattern, module), self._peft.lora_alpha)
+        return alpha / (math.sqrt(rank) if self._peft.use_rslora else rank)
+
+
+def _check(settings: dict[str, Any]) -> None:
+    if "peft_type" not in settings:
+        raise ValueError(f'{CONFIG} has no "peft_type", so PEFT did not write it.')
+    if settings["peft_type"] != "LORA":
+        raise ValueError(
+            f'peft_type is {settings["peft_type"]!r}, and only "LORA" is supported. {HOW_TO_MERGE}'
+        )
+    start = settings.get("init_lora_weights", True)
+    if str(start).lower() not in _PLAIN_STARTS:
+        raise ValueError(
+            f"init_lora_weights={start!r} is not supported: such an adapter expects base weights "
+            f"that its initialisation changed. {HOW_TO_MERGE}"
+        )
+    for key, value in settings.items():
+        if key in _HONOURED:
+            check, wanted = _HONOURED[key]
+            if not check(value):
+                raise ValueError(f"{key} in {CONFIG} must be {wanted}, got {value!r:.100}.")
+        elif key not in _INERT and value:  # PEFT's variants are all off when null, false or empty
+            raise ValueError(f"{key}={value!r:.100} is not supported. {HOW_TO_MERGE}")
+    _check_patterns(settings)
+
+
+def _check_patterns(settings: dict[str, Any]) -> None:
+    for key in (
+        "target_modules",
+        "exclude_modules",
+        "layers_pattern",
+        "rank_pattern",
+        "alpha_pattern",
+    ):
+        value = settings.get(key) or []
+        if isinstance(value, list) and key.endswith("_modules"):
+            continue  # a list of modules holds plain names
+        for pattern in [value] if isinstance(value, str) else value:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(
+                    f"{key} has a bad regular expression, {pattern!r}: {error}."
+                ) from None

@@ -1,0 +1,127 @@
+"""Each rank's side of the plugin: it hooks the model's layers, and gives each row its adapter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corellm.layers import CausalLM
+from corellm.plugins import ModelExtension, PluginContext
+from corellm_lora import _torch_ops
+from corellm_lora._store import Packed, Store
+from corellm_lora._targets import Target, Updates, find_targets
+
+
+@dataclass(frozen=True)
+class Load:
+    """Put an adapter in a slot of the store."""
+
+    adapter_slot: int
+    weights: Packed | Updates
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Give a request's slot an adapter, or None for the base model."""
+
+    request_slot: int
+    adapter_slot: int | None
+
+
+def _ops_for(device: torch.device) -> Any:
+    if device.type != "cuda":
+        return _torch_ops
+    from corellm_lora import _triton_ops
+
+    return _triton_ops
+
+
+class Extension(ModelExtension):
+    def __init__(self, context: PluginContext) -> None:
+        self._engine, self._options = context.engine, context.options
+        self._ops = _ops_for(self._engine.device)
+        self._none: int = self._options.max_loras  # the store's empty slot
+        self._adapters = [self._none] * (self._engine.max_num_seqs + 1)  # the last is padding's
+        self._in_step: set[int] | None = None
+        self._slots: Tensor | None = None
+        self._groups: Any = None
+
+    def attach(self, model: CausalLM) -> None:
+        engine, targets = self._engine, find_targets(model)
+        if not targets:
+            raise ValueError(
+                f"enable_lora is set, but {type(model).__name__} has no layer from corellm.layers "
+                "that an adapter could change."
+            )
+        rank = self._options.max_lora_rank
+        self.store = Store(targets, self._options.max_loras, rank, engine.device, engine.dtype)
+        self._device_adapters = torch.tensor(self._adapters, device=engine.device)
+        for layer, found in groupby(targets, key=lambda target: target.layer):
+            parts = list(found)
+            layer.hooks.append(_Hook(self, parts, self._ops.Adapt(self.store, parts)))
+
+    def stage(self, updates: Updates) -> Packed | Updates:
+        """Do as much of a load as rank 0 can do ahead of time, off the step loop."""
+        if self._engine.tensor_parallel_size > 1:
+            return updates  # only each rank knows its share, and DoRA needs them all
+        if self._engine.device.type != "cuda":
+            return self.store.pack(updates)
+        with torch.cuda.device(self._engine.device):  # a new thread starts on the first GPU
+            return self.store.pack(updates).on_host()
+
+    def execute(self, command: Load | Assign) -> None:
+        if isinstance(command, Load):
+            weights = command.weights
+            packed = weights if isinstance(weights, Packed) else self.store.pack(weights)
+            self.store.put(command.adapter_slot, packed)
+        else:
+            slot = self._none if command.adapter_slot is None else command.adapter_slot
+            self._adapters[command.request_slot] = slot
+            self._device_adapters[command.request_slot].fill_(slot)
+
+    def wants(self, slots: Sequence[int]) -> bool:
+        self._in_step = {self._adapters[slot] for slot in slots} - {self._none}
+        return bool(self._in_step)
+
+    def bind(self, slots: Tensor | None) -> None:
+        self._slots, self._groups = slots, None
+
+    def changes(self, targets: Sequence[Target]) -> bool:
+        """Whether the rows that are bound may need any of `targets` adapted."""
+        if self._slots is None:
+            return False
+        if self._in_step is None:
+            return True  # start-up, whose graphs must serve any adapter
+        entries = self.store.entries
+        return any(target.index in entries[slot] for slot in self._in_step for target in targets)
+
+    def groups(self, target: Target, rows: int) -> Any:
+        """The bound rows by adapter. Found on first use, so an untouched head costs nothing."""
+        assert self._slots is not None
+        if rows != len(self._slots):
+            raise ValueError(
+                f"{target.name} got {rows} rows for {len(self._slots)} tokens, so their adapters "
+                "are unknown. LoRA needs every layer to see one row for each token."
+            )
+        if self._groups is None:
+            self._groups = self._ops.group(self.store, self._device_adapters[self._slots])
+        return self._groups
+
+
+class _Hook:
+    def __init__(self, extension: Extension, targets: list[Target], adapt: Any) -> None:
+        self._extension, self._targets, self._adapt = extension, targets, adapt
+
+    @property
+    def active(self) -> bool:
+        return self._extension.changes(self._targets)
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        first, y = self._targets[0], y.contiguous()
+        inputs = x.reshape(-1) if first.is_embedding else x.reshape(-1, x.shape[-1])
+        groups = self._extension.groups(first, len(inputs))
+        self._adapt(inputs.contiguous(), y.view(len(inputs), -1), groups)
+        return y

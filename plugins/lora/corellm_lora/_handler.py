@@ -1,0 +1,228 @@
+"""Follows each request that has an adapter, and gets the adapter to the device in time for it."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from corellm.metrics import Counter, Gauge, Metric
+from corellm.plugins import PluginContext, Prepared, RequestHandler, RequestView
+from corellm_lora import _files
+from corellm_lora._cache import Cache, Version
+from corellm_lora._extension import Assign, Load
+from corellm_lora._loader import Loader
+from corellm_lora._options import METHODS, adapter_of
+from corellm_lora._request import LoRARequest
+
+_READERS = 2  # background reads at once
+
+
+@dataclass
+class Claim:
+    """One request's hold on the version of its adapter that it found on arrival."""
+
+    adapter: LoRARequest
+    version: Version
+    asked: int = 0
+    begun: bool = False
+
+
+class Handler(RequestHandler):
+    def __init__(self, context: PluginContext) -> None:
+        options = context.options
+        self._send, self._loader = context.send, Loader(context)
+        self._cache = Cache(options.max_loras, options.max_cpu_loras or 2 * options.max_loras)
+        self._lock = threading.RLock()  # guards the cache, and is never held for a read
+        self._path_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        self._readers = 0
+        for name in METHODS:
+            context.add_method(name, getattr(self, name))
+        context.report(self._metrics)
+
+    def prepare(self, request: RequestView) -> Prepared | None:
+        adapter = adapter_of(request)
+        if adapter is None:
+            return None
+        with _naming(adapter):
+            version = self._claim(adapter)
+        return Prepared(Claim(adapter, version), version.digest)
+
+    def can_admit(self, request: RequestView, claim: Claim) -> bool:
+        version, cache = claim.version, self._cache
+        with self._lock:
+            last_asked, claim.asked = claim.asked, cache.touch(version)
+            if version.slot is not None:
+                return True
+            if version.error or cache.pins:
+                with _naming(claim.adapter):
+                    self._check_reachable(version)
+            if version.weights is not None:
+                return cache.has_slot_for(version)
+            if not version.reading and self._readers < _READERS and cache.make_room(last_asked):
+                self._start_reading(version)
+            return False
+
+    def on_admit(self, request: RequestView, claim: Claim) -> None:
+        version = claim.version
+        with self._lock:
+            if version.slot is None:
+                self._send(Load(self._cache.place(version), version.weights))
+            self._send(Assign(request.slot, version.slot))
+            version.running += 1
+            version.begun += not claim.begun
+            claim.begun = True
+
+    def on_release(self, request: RequestView, claim: Claim) -> None:
+        with self._lock:
+            self._send(Assign(request.slot, None))
+            claim.version.running -= 1
+            self._cache.touch(claim.version)
+
+    def on_close(self, request: RequestView, claim: Claim) -> None:
+        with self._lock:
+            claim.version.begun -= claim.begun
+            self._drop(claim.version)
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Check an adapter and load it into host memory, in place of any earlier version."""
+        if not isinstance(lora_request, LoRARequest):
+            raise ValueError(f"add_lora takes a LoRARequest, got {lora_request!r:.100}.")
+        with _naming(lora_request):
+            version = self._claim(lora_request, insist=True)
+        with self._lock:
+            version.claims -= 1  # not tidied, or it would go first if all the others are in use
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        """Unload an adapter as soon as its requests have ended. False if the id is unknown."""
+        with self._lock:
+            return self._cache.remove(lora_id)
+
+    def list_loras(self) -> set[int]:
+        """The ids of the adapters that are in memory."""
+        with self._lock:
+            current = self._cache.current
+            return {n for n, key in self._cache.ids.items() if current[key].weights is not None}
+
+    def pin_lora(self, lora_id: int) -> bool:
+        """Keep a loaded adapter in memory, and in its slot once it has one, until it is removed."""
+        cache = self._cache
+        with self._lock:
+            if lora_id not in self.list_loras():
+                raise ValueError(f"No adapter with id {lora_id!r} is loaded. Call add_lora first.")
+            if len(cache.pinned() | {cache.current[cache.ids[lora_id]]}) > len(cache.slots):
+                raise ValueError(self._all_pinned())
+            cache.pins.add(lora_id)
+        return True
+
+    def _claim(self, adapter: LoRARequest, insist: bool = False) -> Version:
+        """Return the version that is on disk now, with one more claim on it.
+
+        Its weights stay in memory if there is room, or with `insist` in any case.
+        """
+        key, cache = os.path.abspath(os.path.expanduser(adapter.lora_path)), self._cache
+        with self._lock:
+            path_lock = self._path_locks.setdefault(key, threading.Lock())
+        with path_lock:  # requests that arrive together share one read
+            with self._lock:
+                known = None if adapter.load_inplace else cache.current.get(key)
+            stamp = known and _files.stamp(known.folder)
+            with self._lock:
+                if known and cache.current.get(key) is known and _serves(known, stamp, insist):
+                    return self._hold(adapter, known)
+            folder = self._loader.locate(adapter.lora_path)
+            loaded = self._loader.load(folder)
+            with self._lock:
+                cache.totals["disk_loads"] += 1
+                version = cache.current.get(key)
+                if version is None or version.digest != loaded.digest:
+                    version = Version(key, folder, loaded.digest, loaded.stamp)
+                    cache.publish(version)
+                version.folder, version.stamp, version.error = folder, loaded.stamp, None
+                self._hold(adapter, version)
+                if version.weights is None and (
+                    version.reading or cache.make_room() or insist or version in cache.pinned()
+                ):
+                    cache.keep(version, loaded.weights)
+                return version
+
+    def _hold(self, adapter: LoRARequest, version: Version) -> Version:
+        version.claims += 1
+        self._cache.touch(version)
+        self._cache.name(adapter.lora_int_id, version.key)
+        return version
+
+    def _drop(self, version: Version) -> None:
+        version.claims -= 1
+        self._cache.tidy(version)
+
+    def _check_reachable(self, version: Version) -> None:
+        """Raise if waiting would be in vain."""
+        if version.error:
+            raise ValueError(version.error)
+        pinned = self._cache.pinned()
+        if version not in pinned and len(pinned) >= len(self._cache.slots):
+            raise ValueError(self._all_pinned())
+
+    def _all_pinned(self) -> str:
+        return (
+            f"Pinned adapters take all max_loras={len(self._cache.slots)} slots. Call remove_lora "
+            "for one of them, or raise max_loras."
+        )
+
+    def _start_reading(self, version: Version) -> None:
+        threading.Thread(target=self._read, args=[version], name="corellm-lora").start()
+        self._readers += 1
+        version.reading = True
+        version.claims += 1  # the reader's own, in case the requests end first
+        self._cache.on_host.add(version)
+
+    def _read(self, version: Version) -> None:
+        """On a thread of its own, bring back a version that there was no room for."""
+        weights, problem = None, None
+        try:
+            loaded = self._loader.load(version.folder)
+            if loaded.digest == version.digest:
+                weights = loaded.weights
+            else:
+                problem = "Its files changed while the request waited for a slot. Send it again."
+        except Exception as error:
+            problem = str(error) or type(error).__name__
+        with self._lock:
+            self._readers -= 1
+            self._cache.totals["disk_loads"] += 1
+            version.reading = False
+            if version.weights is None and weights is not None:
+                self._cache.keep(version, weights)
+            elif version.weights is None:
+                version.error = problem
+                self._cache.on_host.discard(version)
+            self._drop(version)
+
+    def _metrics(self) -> list[Metric]:
+        cache = self._cache
+        with self._lock:
+            return [
+                Gauge("corellm:lora_adapters_on_device", sum(v is not None for v in cache.slots)),
+                Gauge("corellm:lora_adapters_on_host", len(cache.on_host)),
+                Counter("corellm:lora_disk_loads", cache.totals["disk_loads"]),
+                Counter("corellm:lora_device_loads", cache.totals["device_loads"]),
+            ]
+
+
+def _serves(version: Version, stamp: _files.Stamp | None, need_weights: bool) -> bool:
+    """Whether a new request can use a known version without a read."""
+    if version.weights is not None:
+        return stamp == version.stamp or not any(stamp or ())  # a deleted folder is no replacement
+    return stamp == version.stamp and not version.error and not need_weights
+
+
+@contextmanager
+def _naming(adapter: LoRARequest) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        where = f"LoRA adapter {adapter.lora_name!r} ({adapter.lora_path})"
+        raise ValueError(f"{where}: {error}") from error.__cause__

@@ -1,0 +1,147 @@
+"""Matches an adapter's tensors to the model's matrices, and accounts for all on both sides."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from corellm_lora._config import HOW_TO_MERGE, Config
+from corellm_lora._files import CONFIG
+from corellm_lora._targets import Target, Update, Updates
+
+_PEFT_PREFIX = "base_model.model."
+_SPELLINGS: tuple[Callable[[str], str], ...] = (
+    lambda name: name,
+    # A multimodal wrapper puts the text model one level down, in either of two ways.
+    lambda name: f"language_model.{name}",
+    lambda name: f"model.language_model.{name[6:]}" if name.startswith("model.") else name,
+    lambda name: name.removeprefix("model."),  # trained on the decoder, without a head
+)
+
+
+class Matcher:
+    """`is_base(target, tensor)` says whether a saved tensor is the base model's own weight."""
+
+    def __init__(
+        self,
+        targets: Sequence[Target],
+        max_rank: int,
+        dtype: torch.dtype,
+        is_base: Callable[[Target, Tensor], bool],
+    ) -> None:
+        self._max_rank, self._dtype, self._is_base = max_rank, dtype, is_base
+        self._spellings = [{spell(t.name): t for t in targets} for spell in _SPELLINGS]
+
+    def match(self, config: Config, tensors: dict[str, Tensor]) -> Updates:
+        keys = {key.removeprefix(_PEFT_PREFIX): key for key in tensors}
+        if len(keys) < len(tensors):
+            raise ValueError(f"It holds tensors both with and without the prefix {_PEFT_PREFIX!r}.")
+        saved = {key.partition(".lora_")[0] for key in keys}
+        modules = max(self._spellings, key=lambda spelt: len(saved & spelt.keys()))
+        chosen = _choose(config, modules, saved)
+        wanted = {module: _tensor_names(config, module, modules[module], keys) for module in chosen}
+        copies = {
+            key: target
+            for module, target in modules.items()
+            for key in (f"{module}.weight", f"{module}.base_layer.weight")
+            if target.spans_vocabulary and key in keys
+        }
+        needed = {name for names in wanted.values() for name in names}
+        _account(
+            config, [keys[k] for k in keys.keys() - needed - copies.keys()], needed - keys.keys()
+        )
+        for key, target in copies.items():  # PEFT saves these beside an adapter that targets them
+            if not self._is_base(target, tensors[keys[key]]):
+                raise ValueError(
+                    f"{keys[key]} differs from this model's {target.name}. Either the adapter is "
+                    f"for another model{_trained_on(config)}, or it adds or retrains tokens, which "
+                    f"is not supported. {HOW_TO_MERGE}"
+                )
+        if not wanted:
+            raise ValueError("It holds no LoRA weights, so it would change nothing.")
+
+        updates = {}
+        for module, names in wanted.items():
+            found = {keys[name]: tensors[keys[name]] for name in names}
+            updates[modules[module].index] = self._update(
+                config, chosen[module], modules[module], found
+            )
+        rank = max(len(update.a) for update in updates.values())
+        if rank > self._max_rank:
+            raise ValueError(
+                f"Its rank is {rank}, and max_lora_rank is {self._max_rank}. Start the engine with "
+                f"max_lora_rank={rank} (--max-lora-rank {rank})."
+            )
+        return updates
+
+    def _update(
+        self, config: Config, module: str, target: Target, found: dict[str, Tensor]
+    ) -> Update:
+        (outputs, inputs), rank = target.shape, config.rank(module)
+        shapes = [rank, inputs], [outputs, rank], [outputs]
+        dtypes = self._dtype, self._dtype, torch.float32
+        checked = []
+        for (key, tensor), shape, dtype in zip(found.items(), shapes, dtypes, strict=False):
+            if list(tensor.shape) != shape:
+                raise ValueError(
+                    f"{key} has shape {list(tensor.shape)}, but this model and the rank of {rank} "
+                    f"in {CONFIG} imply {shape}. Is it for another model{_trained_on(config)}?"
+                )
+            checked.append(tensor.to(dtype, copy=True))  # a view would keep the whole file alive
+            if not checked[-1].abs().max().isfinite():
+                raise ValueError(f"{key} holds a NaN, or a number too large for {dtype}.")
+        a, b, *magnitude = checked
+        return Update(a, b, config.scale(module), *magnitude)
+
+
+def _choose(config: Config, modules: dict[str, Target], saved: set[str]) -> dict[str, str]:
+    """The modules that must have weights, each with the name that the config knows it by."""
+    if not config.names_targets:
+        return {module: module for module in modules if module in saved}
+    chosen = {}
+    for module, target in modules.items():
+        for name in dict.fromkeys([module, target.name]):
+            if config.targets(name, target.spans_vocabulary):
+                chosen[module] = name
+                break
+    if config.ties_weights:  # then PEFT adapts both of a tied pair, whichever of them is named
+        shared = {id(modules[module].layer.weight) for module in chosen}
+        for module, target in modules.items():
+            if target.spans_vocabulary and id(target.layer.weight) in shared:
+                chosen.setdefault(module, module)
+    return chosen
+
+
+def _tensor_names(config: Config, module: str, target: Target, keys: Collection[str]) -> list[str]:
+    """Those of A, B and any magnitude, in this order."""
+    form = "{}.lora_embedding_{}" if target.is_embedding else "{}.lora_{}.weight"
+    names = [form.format(module, letter) for letter in "AB"]
+    if config.use_dora:
+        magnitude = f"{module}.lora_magnitude_vector"
+        names.append(f"{magnitude}.weight" if f"{magnitude}.weight" in keys else magnitude)
+    return names
+
+
+def _account(config: Config, unused: Collection[str], missing: Collection[str]) -> None:
+    if trained := [key for key in unused if ".lora_" not in key]:
+        raise ValueError(
+            f"It holds fully trained weights, which are not supported.{_listed('Unused', trained)} "
+            f"{HOW_TO_MERGE}"
+        )
+    if unused or missing:
+        raise ValueError(
+            f"Its tensors do not match this model as {CONFIG} targets it."
+            f"{_listed('Unused', unused)}{_listed('Missing', missing)} "
+            f"Is it for another model{_trained_on(config)}?"
+        )
+
+
+def _trained_on(config: Config) -> str:
+    return f" (it names {config.base_model!r} as its base)" if config.base_model else ""
+
+
+def _listed(label: str, names: Collection[str]) -> str:
+    if not names:
+        return ""
+    rest = f", and {len(names) - 3} more" if len(names) > 3 else ""
+    return f" {label}: {', '.join(sorted(names)[:3])}{rest}."

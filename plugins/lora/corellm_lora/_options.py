@@ -1,0 +1,57 @@
+"""The plugin's options and request field, and what becomes of them while it is off."""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from corellm.plugins import PluginContext, RequestHandler, RequestView, option, request_field
+from corellm_lora._request import LoRARequest
+
+METHODS = ("add_lora", "remove_lora", "list_loras", "pin_lora")
+
+
+@dataclass
+class Options:
+    enable_lora: bool = option(False, "Let requests use LoRA adapters.")
+    max_loras: int = option(4, "Adapters on the device, and so in one step.", minimum=1)
+    max_lora_rank: int = option(16, "The largest rank that an adapter may have.", minimum=1)
+    max_cpu_loras: int | None = option(
+        None, "Adapters in host memory: max_loras or more. By default, twice that.", minimum=1
+    )
+
+    def __post_init__(self) -> None:
+        host, device = self.max_cpu_loras, self.max_loras
+        if isinstance(host, int) and isinstance(device, int) and 0 < host < device:
+            raise ValueError(
+                f"max_cpu_loras={host} is less than max_loras={device}, and every adapter on the "
+                "device is in host memory too. Raise the first, or lower the second."
+            )
+
+
+@dataclass
+class Fields:
+    lora_request: LoRARequest | None = request_field(
+        "The adapter to use, or None for the base model.", keyword=True
+    )
+
+
+def adapter_of(request: RequestView) -> LoRARequest | None:
+    return getattr(request.params, "lora_request", None)
+
+
+class Refusal(RequestHandler):
+    """Stands in without `enable_lora`, so that an adapter is never ignored."""
+
+    def __init__(self, context: PluginContext) -> None:
+        for name in METHODS:
+            context.add_method(name, _refuse)
+
+    def prepare(self, request: RequestView) -> None:
+        if adapter_of(request) is not None:
+            _refuse()
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise ValueError(
+        "LoRA is off, so a lora_request cannot be used. Start the engine with enable_lora=True "
+        "(--enable-lora)."
+    )

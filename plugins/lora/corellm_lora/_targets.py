@@ -1,0 +1,73 @@
+"""The model's matrices, as an adapter sees them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from corellm.layers import Embedding, OutputHead, ShardedLayer, projections
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A matrix that takes inputs to outputs. An embedding is one whose input is a one-hot token."""
+
+    index: int
+    name: str
+    layer: ShardedLayer
+    shape: tuple[int, int]
+    """[outputs, inputs], over all ranks."""
+    outputs: slice
+    inputs: slice
+    columns: slice
+    """Where this rank's `outputs` lie in the layer's result."""
+
+    @property
+    def is_embedding(self) -> bool:
+        return isinstance(self.layer, Embedding)
+
+    @property
+    def spans_vocabulary(self) -> bool:
+        return isinstance(self.layer, Embedding | OutputHead)
+
+    @property
+    def weight(self) -> Tensor:
+        """This rank's [outputs, inputs]."""
+        return self.layer.weight.T if self.is_embedding else self.layer.weight[self.columns]
+
+    @property
+    def width(self) -> int:
+        return self.outputs.stop - self.outputs.start
+
+    @property
+    def depth(self) -> int:
+        return self.inputs.stop - self.inputs.start
+
+
+def find_targets(model: nn.Module) -> list[Target]:
+    """In the same order on every rank, with a fused layer's matrices next to one another."""
+    targets = []
+    for index, (layer, part) in enumerate(projections(model)):
+        if isinstance(layer, Embedding):
+            shape, hidden = (part.shape[1], part.shape[0]), part.columns
+            targets.append(Target(index, part.name, layer, shape, hidden, part.rows, hidden))
+        else:
+            slices = part.rows, part.columns, part.local
+            targets.append(Target(index, part.name, layer, part.shape, *slices))
+    return targets
+
+
+@dataclass(frozen=True)
+class Update:
+    """What an adapter does to one target: `W + scale * b @ a`, whole and on the host."""
+
+    a: Tensor
+    """[rank, inputs]"""
+    b: Tensor
+    """[outputs, rank]"""
+    scale: float
+    magnitude: Tensor | None = None
+    """DoRA's [outputs]: the length that each row of the sum is then given."""
+
+
+Updates = dict[int, Update]
+"""A whole adapter, by the index of each target that it changes."""
