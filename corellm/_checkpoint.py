@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -85,8 +86,9 @@ class Checkpoint:
         generation = self.folder / "generation_config.json"
         self.generation_config = read_json(generation) if generation.exists() else {}
 
-    def load_config(self) -> Any:
-        """Return transformers' config object, which knows each family's defaults."""
+    @cached_property
+    def config(self) -> Any:
+        """transformers' config object, which knows each family's defaults."""
         import transformers
 
         kind = self._settings.get("model_type")
@@ -152,13 +154,14 @@ def context_length(config: Any) -> int | None:
     return length
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, config: Any = None) -> Any:
+    """`config` is the folder's own, if that has been read already."""
     from transformers import AutoTokenizer
 
     advice = "Pass tokenizer=... to take one from elsewhere, or skip_tokenizer_init=True."
     if not any(any(folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model")):
         raise ModelLoadError(f"{folder} holds no tokenizer. {advice}")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:
         raise ModelLoadError(f"Cannot load the tokenizer in {folder}: {error}. {advice}") from error

@@ -28,7 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--plugins", nargs="+", default=[])  # these bring flags of their own
     try:
-        args = _parser(early.parse_known_args(argv)[0].plugins).parse_args(argv)
+        parser = _parser(early.parse_known_args(argv)[0].plugins)
+        args, rest = parser.parse_known_args(argv)
+        if "prompts" in args and not any(word.startswith("-") for word in rest):
+            args.prompts = args.prompts + rest  # argparse takes no prompts that follow a flag
+        elif rest:
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
         logging.basicConfig(format="%(levelname)s: %(message)s")
         logging.getLogger("corellm").setLevel(logging.INFO if args.verbose else logging.WARNING)
         return _COMMANDS[args.command].run(args)

@@ -49,14 +49,14 @@ class Runtime:
     def load_model(self, model: str, revision: str | None = None) -> SecondModel:
         checkpoint = Checkpoint(model, self._hub, revision)
         model_class = self._plugins.model_class(checkpoint.architectures)
-        config, needed = checkpoint.load_config(), self._runner.settings.max_model_len
+        config, needed = checkpoint.config, self._runner.settings.max_model_len
         if (length := context_length(config)) and length < needed:
             raise ValueError(
                 f"{model} supports {length} positions, and max_model_len is {needed}. Lower that."
             )
         executor = self._runner.load_beside(model_class, config, checkpoint.weight_files())
         self.has_models = True
-        return SecondModel(executor, config, lambda: load_tokenizer(checkpoint.folder))
+        return SecondModel(executor, config, lambda: load_tokenizer(checkpoint.folder, config))
 
 
 class Drafting:
@@ -68,6 +68,8 @@ class Drafting:
         with blame(name, ValueError):
             proposer.attach(runtime)
         self.lookahead = proposer.max_drafts if runtime.has_models else 0
+        self.verifications = self.drafted = 0
+        self.accepted = [0] * proposer.max_drafts  # by a draft's place in its run
 
     def plan(self, plan: Plan) -> int:
         with blame(self._name):
@@ -96,5 +98,9 @@ class Drafting:
         return torch.where(valid, drafts.long(), -1).contiguous()
 
     def observe(self, request: Request, drafted: int, accepted: int) -> None:
+        self.verifications += 1
+        self.drafted += drafted
+        for place in range(accepted):
+            self.accepted[place] += 1
         with blame(self._name):
             self._proposer.observe(request, drafted, accepted)

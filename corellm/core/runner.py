@@ -80,7 +80,12 @@ class Runner:
     def _fitting(self, what: str) -> Iterator[None]:
         try:
             yield
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            # torch has an error type for this on a GPU, and only a message on the CPU.
+            if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(
+                error
+            ):
+                raise
             raise self._budget.error(f"{what} need more memory than there is") from error
 
     def measure(self) -> int:

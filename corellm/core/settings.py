@@ -42,7 +42,7 @@ class Settings(EngineInfo):
 
 
 def resolve(args: EngineArgs, checkpoint: Checkpoint, eos_token_ids: set[int]) -> Settings:
-    config = checkpoint.load_config()
+    config = checkpoint.config
     if not isinstance(getattr(config, "vocab_size", None), int):
         raise ModelLoadError(f"The config.json of {checkpoint.name} gives no vocab_size.")
     if heads := getattr(config, "num_attention_heads", None):

@@ -43,6 +43,8 @@ def start_engine(
     phase: Phases,
 ) -> Engine:
     """The caller closes `workers`, whether or not this succeeds."""
+    with phase("download"):
+        files = services.weight_files = checkpoint.weight_files()
     with phase("plugins"):
         handlers = Handlers(plugins.build("corellm_request_handler", settings, services))
         processors = plugins.build("corellm_logits_processor", settings, services)
@@ -52,8 +54,6 @@ def start_engine(
         max_drafts = max((proposer.max_drafts for proposer in proposers.values()), default=0)
         settings = replace(settings, max_drafts=max_drafts)
         model_class = plugins.model_class(checkpoint.architectures)
-    with phase("download"):
-        files = checkpoint.weight_files()
     with phase("devices"):
         extending = plugins.implementing("corellm_model_extension")
         options = {

@@ -38,7 +38,8 @@ def _serve(connection: Connection) -> None:
     group = Group(rank, size, connect(rendezvous, rank, size, settings.device))
     with torch.no_grad():
         runner = Runner(settings, group, MemoryBudget(settings))
-        extensions = plugins.build("corellm_model_extension", settings, Services(assignment.hub))
+        services = Services(assignment.hub, weight_files=assignment.files)
+        extensions = plugins.build("corellm_model_extension", settings, services)
         runner.load(assignment.model_class, assignment.files, extensions)
         connection.send(None)
         connection.recv()  # every rank has loaded, so collectives may begin

@@ -176,7 +176,7 @@ class EngineHost:
         self.close()
 
     def metrics(self) -> list[Metric]:
-        own = self._stats.collect(self.engine.scheduler)
+        own = self._stats.collect(self.engine)
         return own + [metric for collect in self._services.metrics for metric in collect()]
 
     def plugin_method(self, owner: object, name: str) -> Callable[..., Any]:
@@ -205,9 +205,9 @@ class EngineHost:
 def _tokenizer(args: EngineArgs, checkpoint: Checkpoint, hub: Hub) -> Tokenizer | None:
     if args.skip_tokenizer_init:
         return None
-    folder = checkpoint.folder
-    if args.tokenizer or args.tokenizer_revision:
-        folder = hub.folder(args.tokenizer or checkpoint.name, args.tokenizer_revision)
+    if not args.tokenizer and not args.tokenizer_revision:
+        return Tokenizer(load_tokenizer(checkpoint.folder, checkpoint.config))
+    folder = hub.folder(args.tokenizer or checkpoint.name, args.tokenizer_revision)
     return Tokenizer(load_tokenizer(folder))
 
 

@@ -5,9 +5,10 @@ import copy
 import time
 from collections.abc import Mapping
 
-from corellm.core.scheduler import Scheduler
+from corellm.core.drafting import Drafting
+from corellm.core.engine import Engine
 from corellm.frontend.results import Result
-from corellm.metrics import Counter, Gauge, Histogram, Metric
+from corellm.metrics import Counter, Gauge, Histogram, Metric, Vector
 from corellm.outputs import CompletionOutput
 
 _TOTALS = (
@@ -25,6 +26,15 @@ def _latency(name: str) -> Histogram:
     return Histogram(f"corellm:{name}_seconds", 0, 0.0, buckets)
 
 
+def _speculation(drafting: Drafting) -> list[Metric]:
+    return [
+        Counter("corellm:spec_decode_num_drafts", drafting.verifications),
+        Counter("corellm:spec_decode_num_draft_tokens", drafting.drafted),
+        Counter("corellm:spec_decode_num_accepted_tokens", sum(drafting.accepted)),
+        Vector("corellm:spec_decode_num_accepted_tokens_per_pos", list(drafting.accepted)),
+    ]
+
+
 class Stats:
     def __init__(self, startup: Mapping[str, float]) -> None:
         self._startup = startup
@@ -38,8 +48,8 @@ class Stats:
             self._first_token.observe(result.first_token_at - result.arrived)
             self._whole.observe(time.monotonic() - result.arrived)
 
-    def collect(self, scheduler: Scheduler) -> list[Metric]:
-        cache = scheduler.cache
+    def collect(self, engine: Engine) -> list[Metric]:
+        scheduler, cache = engine.scheduler, engine.scheduler.cache
         return [
             Gauge("corellm:num_requests_running", len(scheduler.running)),
             Gauge("corellm:num_requests_waiting", len(scheduler.waiting)),
@@ -50,6 +60,7 @@ class Stats:
                 Counter("corellm:request_success", count, labels={"finished_reason": reason})
                 for reason, count in self._ended.items()
             ),
+            *(_speculation(engine.drafting) if engine.drafting else ()),
             *copy.deepcopy([self._first_token, self._whole]),
             *(
                 Gauge("corellm:startup_seconds", seconds, labels={"phase": phase})

@@ -19,7 +19,7 @@ from torch import Tensor
 SHARED_KEYS_MULTIPLE = 128  # whole iterations of the kernel's loop, which then needs no mask
 _MIN_SHARERS = 8
 _MIN_KEYS_SAVED = 8192  # below this, the extra pass costs more than the reads that it saves
-MAX_SPLITS = 32
+MAX_SPLITS = 16
 
 
 @dataclass(frozen=True)

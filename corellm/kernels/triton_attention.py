@@ -155,7 +155,7 @@ def shapes(device: torch.device, itemsize: int, head_dim: int, group: int) -> tu
         return Shape(rows, 32, 4, 2), Shape(max(rows, 32), 32, 4, 2)
     if not roomy:
         return Shape(rows, 64, 4, 2), Shape(max(rows, 64), 64, 4, 2)
-    return Shape(rows, 128, 4, 3), Shape(max(rows, 128), 64, 8, 3)
+    return Shape(rows, 128, 4, 2), Shape(max(rows, 128), 64, 8, 5)
 
 
 def tiler(cache: Tensor, group: int, max_requests: int, max_decode_tokens: int) -> Tiler:
@@ -163,7 +163,7 @@ def tiler(cache: Tensor, group: int, max_requests: int, max_decode_tokens: int) 
     narrow, wide = shapes(cache.device, cache.element_size(), head_dim, group)
     on_gpu = cache.is_cuda  # or else under Triton's interpreter
     units = torch.cuda.get_device_properties(cache.device).multi_processor_count if on_gpu else 4
-    fill = 4 * units // kv_heads
+    fill = 2 * units // kv_heads
     return Tiler(narrow.rows // group, wide.rows // group, max_requests, max_decode_tokens, fill)
 
 

@@ -46,6 +46,7 @@ class Services:
 
     hub: Hub
     tokenizer: Any = None
+    weight_files: list[Path] = field(default_factory=list)
     commands: deque[tuple[str, Any]] = field(default_factory=deque)
     metrics: list[Callable[[], Iterable[Metric]]] = field(default_factory=list)
     methods: dict[str, tuple[str, Callable[..., Any]]] = field(default_factory=dict)
@@ -70,6 +71,10 @@ class PluginContext:
     def token_bytes(self, token: int) -> bytes:
         """The bytes that a token adds to the text. Empty for an id that the tokenizer lacks."""
         return self._services.tokenizer.token_bytes(token)
+
+    def weight_files(self) -> list[Path]:
+        """The checkpoint's safetensors files."""
+        return list(self._services.weight_files)
 
     def shared(self, factory: Callable[[PluginContext], T]) -> T:
         """Return `factory(self)`, made once, so that a plugin's hooks can share one object."""

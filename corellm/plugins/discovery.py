@@ -137,9 +137,12 @@ class PluginSet:
 
     def _call(self, name: str, hook: str, **arguments: Any) -> Any:
         """Call one plugin's hook, so that a result or a failure has a known owner."""
-        others = [plugin for other, plugin in self._manager.list_name_plugin() if other != name]
-        results = self._manager.subset_hook_caller(hook, others)(**arguments)
-        return results[0] if results else None
+        for impl in getattr(self._manager.hook, hook).get_hookimpls():
+            if impl.plugin_name == name:
+                if impl.wrapper or impl.hookwrapper:
+                    raise ValueError(f"{hook} is a wrapper, and corellm's hooks take none.")
+                return impl.function(*(arguments[argument] for argument in impl.argnames))
+        return None
 
     def configure(self, given: Mapping[str, Any]) -> None:
         """Check the options that the engine does not know, and hand each to its plugin."""

@@ -1,0 +1,121 @@
+import asyncio
+import threading
+
+import pytest
+
+from corellm import AsyncEngineArgs, AsyncLLM, SamplingParams
+from corellm.errors import EngineDeadError
+from corellm.sampling_params import RequestOutputKind as Kind
+from corellm.testing import ScriptedModel, metric
+
+ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True, n=2)
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    args = AsyncEngineArgs(model=tiny, device="cpu", async_scheduling=True)
+    with AsyncLLM.from_engine_args(args) as engine:
+        yield engine
+
+
+async def collect(stream):
+    return [output async for output in stream]
+
+
+async def assert_drains(engine):
+    async with asyncio.timeout(30):
+        while metric(engine, "kv_cache_usage_perc") or metric(engine, "num_requests_waiting"):
+            await asyncio.sleep(0.01)
+
+
+def test_every_output_kind_agrees_with_llm(engine, shared_llm):
+    settings = {"n": 3, "seed": 4, "max_tokens": 30, "logprobs": 1, "prompt_logprobs": 0}
+    settings["stop_token_ids"] = range(20)
+    expected = shared_llm.generate("Hello", SamplingParams(**settings))[0].outputs
+    assert len({len(output.token_ids) for output in expected}) > 1
+
+    async def run():
+        params = [SamplingParams(output_kind=kind, **settings) for kind in Kind]
+        return await asyncio.gather(*(collect(engine.generate("Hello", p)) for p in params))
+
+    cumulative, deltas, final = asyncio.run(run())
+    assert len(final) == 1
+    for outputs in (cumulative, deltas, final):
+        assert [output.finished for output in outputs] == [False] * (len(outputs) - 1) + [True]
+    assert sum(output.prompt_logprobs is not None for output in deltas) == 1
+    for choice in expected:
+        for whole in (cumulative[-1], final[0]):
+            found = whole.outputs[choice.index]
+            assert (found.text, found.token_ids) == (choice.text, choice.token_ids)
+        assert all(choice.text.startswith(o.outputs[choice.index].text) for o in cumulative)
+        chunks = [c for output in deltas for c in output.outputs if c.index == choice.index]
+        assert "".join(chunk.text for chunk in chunks) == choice.text
+        assert sum(len(chunk.logprobs) for chunk in chunks) == len(choice.token_ids)
+        assert [c.finish_reason for c in chunks if c.finished()] == [choice.finish_reason]
+
+
+def test_abort_ends_the_stream_and_frees_its_blocks(engine):
+    async def run():
+        stream = engine.generate("a", ENDLESS, "mine")
+        await anext(stream)
+        with pytest.raises(ValueError, match="'mine' is running already"):
+            await anext(engine.generate("a", SamplingParams(), "mine"))
+        await engine.abort(["mine", "unknown"])
+        outputs = await collect(stream)
+        await assert_drains(engine)
+        return outputs[-1]
+
+    last = asyncio.run(run())
+    assert last.finished
+    assert [output.finish_reason for output in last.outputs] == ["abort", "abort"]
+
+
+def test_cancelling_or_leaving_aborts(engine):
+    async def run():
+        before = metric(engine, "generation_tokens")
+        stream = engine.generate("a", ENDLESS)
+        await anext(stream)
+        await stream.aclose()
+        for delay in (0, 0.02):  # while it is being prepared, and while it runs
+            task = asyncio.create_task(collect(engine.generate("a", ENDLESS)))
+            await asyncio.sleep(delay)
+            task.cancel()
+            await asyncio.wait([task])
+        await assert_drains(engine)
+        return metric(engine, "generation_tokens") - before
+
+    assert asyncio.run(run()) < 1000
+
+
+def test_a_bad_request_fails_alone(engine):
+    async def run():
+        streams = [engine.generate(prompt, SamplingParams()) for prompt in ("a", "", "b")]
+        return await asyncio.gather(*map(collect, streams), return_exceptions=True)
+
+    first, bad, last = asyncio.run(run())
+    assert isinstance(bad, ValueError)
+    assert first[-1].finished
+    assert last[-1].finished
+
+
+@pytest.mark.parametrize("cause", ["shut down", "ZeroDivisionError"])
+def test_an_engine_that_stops_wakes_every_waiter(scripted_folder, cause):
+    model, threads = ScriptedModel(), threading.active_count()
+    engine = AsyncLLM(AsyncEngineArgs(scripted_folder, plugins=[model], device="cpu"))
+
+    async def run():
+        streams = [engine.generate("a", ENDLESS) for _ in range(3)]
+        await asyncio.gather(*map(anext, streams))
+        if cause == "shut down":
+            engine.shutdown()
+        else:
+            model.script = lambda token, position: 1 / 0
+        streams.append(engine.generate("a", ENDLESS))
+        return await asyncio.gather(*map(collect, streams), return_exceptions=True)
+
+    for error in asyncio.run(run()):
+        assert isinstance(error, EngineDeadError)
+        assert cause in str(error)
+    assert engine.errored
+    engine.shutdown()
+    assert threading.active_count() == threads

@@ -1,0 +1,175 @@
+"""Model files, as they are found in the wild."""
+
+import json
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from corellm import SamplingParams
+from corellm.errors import ModelLoadError
+from corellm.testing import assert_matches, reference_model
+
+SCORED = SamplingParams(temperature=0, max_tokens=2, logprobs=1, prompt_logprobs=1)
+HEAD, TABLE, NORM = "lm_head.weight", "model.embed_tokens.weight", "model.norm.weight"
+YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
+LLAMA3 = YARN | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def change_weights(folder, change):
+    weights = load_file(folder / "model.safetensors")
+    weights = {k: v.clone() for k, v in (weights | change(weights)).items() if v is not None}
+    (folder / "model.safetensors").unlink()
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "default"},
+        {"rope_type": "linear", "factor": 2.0},
+        {"rope_type": "yarn", **YARN},
+        {"rope_type": "yarn", "beta_fast": 8, "attention_factor": 1.3, **YARN},
+        {"rope_type": "llama3", **LLAMA3},
+    ],
+    ids=lambda scaling: scaling["rope_type"],
+)
+def test_every_spelling_of_the_rotary_settings(cpu_llm, edited, random_prompts, scaling):
+    modern = edited(rope_parameters=scaling | {"rope_theta": 777.0})
+    older = {k.removeprefix("rope_"): v for k, v in scaling.items()}
+    spellings = [scaling, older] + [None] * (len(scaling) == 1)
+    llms = [cpu_llm(edited(rope_parameters=..., rope_theta=777, rope_scaling=s)) for s in spellings]
+    llms += [cpu_llm(modern), cpu_llm(hf_overrides={"rope_theta": 777.0, "rope_scaling": scaling})]
+    results = [llm.generate(random_prompts(500), SCORED)[0] for llm in llms]
+    assert_matches(reference_model(modern), results, tolerance=5e-4)
+
+
+def test_rotary_scaling_extends_the_context(cpu_llm):
+    scaling = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 512}
+    llm = cpu_llm(hf_overrides={"rope_scaling": scaling}, max_model_len=1024)
+    assert len(llm.generate([1] * 1023)[0]["token_ids"]) == 1
+
+
+def test_a_missing_rotary_base_is_not_silent(cpu_llm, edited, caplog):
+    cpu_llm(edited(rope_parameters=...))
+    assert "gives no rope_theta" in caplog.text
+
+
+@pytest.mark.parametrize("stored", ["table", "head", "both"])
+def test_tied_embeddings_load_from_either_name(cpu_llm, edited, stored, caplog):
+    changes = {
+        "table": lambda w: {HEAD: None},
+        "head": lambda w: {HEAD: w[TABLE], TABLE: None},
+        "both": lambda w: {HEAD: w[TABLE]},
+    }
+    folder = change_weights(edited(tie_word_embeddings=True), changes[stored])
+    reference = reference_model(change_weights(edited(), changes["both"]))
+    assert_matches(reference, cpu_llm(folder).generate("Hello", SCORED), tolerance=1e-4)
+    assert "differ" not in caplog.text
+
+
+def test_a_tied_head_that_differs_is_used_with_a_warning(cpu_llm, edited, tiny_reference, caplog):
+    results = cpu_llm(edited(tie_word_embeddings=True)).generate("Hello", SCORED)
+    assert_matches(tiny_reference, results, tolerance=1e-4)
+    assert "but they differ" in caplog.text
+
+
+def test_sharded_weights(cpu_llm, tiny, tiny_reference, tmp_path):
+    tiny_reference.save_pretrained(tmp_path, max_shard_size="100KB")
+    shards = sorted(tmp_path.glob("*.safetensors"))
+    assert len(shards) > 2
+    assert_matches(tiny_reference, cpu_llm(tmp_path, tokenizer=tiny).generate("Hello", SCORED))
+    shards[1].unlink()
+    with pytest.raises(ModelLoadError, match=f"lacks {shards[1].name}"):
+        cpu_llm(tmp_path, tokenizer=tiny)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w: {HEAD: None}, f"Missing: {HEAD}"),
+        (lambda w: {"model.extra.weight": w[NORM]}, "Unused: model.extra.weight"),
+        (lambda w: {NORM: w[NORM][:1]}, r"has shape \[1\], but config.json implies \[64\]"),
+        (lambda w: {HEAD: w[HEAD].to(torch.float8_e4m3fn)}, "quantization is not supported"),
+    ],
+)
+def test_every_tensor_is_accounted_for(cpu_llm, edited, change, message):
+    with pytest.raises(ModelLoadError, match=message):
+        cpu_llm(change_weights(edited(), change))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["NewForCausalLM"]}, "NewForCausalLM. Known: .*Qwen3.* pip install"),
+        ({"architectures": ...}, 'no "architectures"'),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantized checkpoint \(awq\)"),
+        ({"rope_parameters": {"rope_type": "novel", "rope_theta": 5.0}}, "'novel'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' is not supp"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 5.0}}, "factor"),
+        ({"hidden_act": "novel"}, "Activation 'novel'"),
+        ({"hidden_size": "wide"}, "config.json is not valid"),
+    ],
+)
+def test_bad_configs(cpu_llm, edited, changes, message):
+    with pytest.raises(ModelLoadError, match=message):
+        cpu_llm(edited(**changes))
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_missing_and_damaged_files(cpu_llm, edited, name):
+    path = edited() / name
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(ModelLoadError, match=path.stem):
+        cpu_llm(path.parent)
+    path.unlink()
+    with pytest.raises(ModelLoadError, match=path.stem):
+        cpu_llm(path.parent)
+
+
+def test_a_missing_folder(cpu_llm, tmp_path):
+    with pytest.raises(ModelLoadError, match="does not exist"):
+        cpu_llm(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(cpu_llm, edited, tiny_reference, encoding):
+    path = edited() / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=1), encoding, newline="\r\n")
+    assert_matches(tiny_reference, cpu_llm(path.parent).generate("Hello", SCORED))
+
+
+def test_code_in_a_model_folder_never_runs(cpu_llm, edited, tmp_path):
+    folder = edited(auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    folder = edited(folder, "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.T", None]})
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert cpu_llm(folder, trust_remote_code=True).generate("a")[0].finished
+    assert not (tmp_path / "ran").exists()
+
+
+def test_hub_options_reach_the_hub(cpu_llm, tiny, monkeypatch):
+    calls = []
+
+    def download(name, **options):
+        calls.append((name, options["revision"], options["token"], options["cache_dir"]))
+        if options["revision"] == "gone":
+            raise OSError("no such revision")
+        return str(tiny)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    cpu_llm("some/model", revision="v2", hf_token="secret", download_dir="cache")
+    assert calls == [("some/model", "v2", "secret", "cache")] * 2  # the settings, then the weights
+    with pytest.raises(ModelLoadError, match="at revision 'gone'.*HF_TOKEN"):
+        cpu_llm("some/model", revision="gone")
+
+
+def test_without_a_tokenizer(cpu_llm, edited):
+    folder = edited()
+    (folder / "tokenizer.json").unlink()
+    llm = cpu_llm(folder, skip_tokenizer_init=True)
+    output = llm.generate([1, 2], SCORED)[0].outputs[0]
+    assert (output.text, len(output.token_ids)) == ("", 2)
+    with pytest.raises(ValueError, match="needs a tokenizer"):
+        llm.generate("Hello")
