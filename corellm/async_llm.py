@@ -85,8 +85,12 @@ class AsyncLLM:
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:
-            future.add_done_callback(lambda f: f.exception() or self._host.discard(f.result()[1]))
+            future.add_done_callback(self._discard)
             raise
+
+    def _discard(self, preparing: asyncio.Future[tuple[Result, list[Request]]]) -> None:
+        if preparing.exception() is None:
+            self._host.discard(preparing.result()[1])
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests. Each yields a last output with "abort". Unknown ids are passed over."""

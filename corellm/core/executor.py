@@ -164,7 +164,8 @@ class Executor:
         blocks = state.block_table[slots, places // state.block_size]
         cache_index = torch.add(places % state.block_size, blocks, alpha=state.block_size)
         positions = places.clamp_(max=self._settings.max_model_len - 1)
-        tiles = self._tiler and self._tiler.view(inputs[_COLUMNS * size :], size, shape.mixed)
+        lists = inputs[_COLUMNS * size :]
+        tiles = self._tiler.view(lists, size, shape.mixed) if self._tiler else None
         batch = Batch(
             positions, slots, cache_index, state.block_table, state.block_size, counts, tiles
         )

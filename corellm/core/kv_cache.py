@@ -36,7 +36,7 @@ class KVCache:
         reusable = len(request.token_ids) - 1
         if request.scored < request.to_score:
             reusable = request.scored
-        hits = []
+        hits: list[int] = []
         for key in self._hashes(request, reusable)[: reusable // self.block_size]:
             block = self._block_of.get(key)
             if block is None:

@@ -126,7 +126,7 @@ class BannedTokens(LogitsProcessor):
         for one in rows:
             request = cast(Request, one.request)
             for j in range(one.count):
-                tokens = []
+                tokens: list[int] = []
                 if request.num_output_tokens + j < request.params.min_tokens:
                     tokens += request.stop_token_ids
                 if request.new.bad_words:

@@ -17,10 +17,10 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 
 from corellm._checkpoint import Hub
+from corellm.core import pickling
 from corellm.core.settings import Settings
 from corellm.errors import EngineDeadError, PluginError
 from corellm.layers.parallel import Group, connect
@@ -62,7 +62,7 @@ class Workers:
             own = torch.device("cuda", device.index + rank) if device.type == "cuda" else device
             part = replace(assignment, settings=replace(settings, rank=rank, device=own))
             try:
-                messages.append(cloudpickle.dumps((part, rendezvous, threads_per_rank(size))))
+                messages.append(pickling.dumps((part, rendezvous, threads_per_rank(size))))
             except Exception as error:
                 raise PluginError(
                     "With tensor parallelism, the model class and the plugins that extend it "
@@ -101,7 +101,7 @@ class Workers:
 
     def send(self, message: Any) -> None:
         if self._connections:
-            data = cloudpickle.dumps(message)
+            data = pickling.dumps(message)
             for connection in self._connections:
                 connection.send_bytes(data)
 

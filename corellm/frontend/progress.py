@@ -40,7 +40,7 @@ class Progress:
 @contextmanager
 def interrupts_between_steps() -> Iterator[Callable[[], None]]:
     """Hold back a first Ctrl-C until the function that this yields is called."""
-    pressed = []
+    pressed: list[bool] = []
 
     def hold(*_: object) -> None:
         if pressed:

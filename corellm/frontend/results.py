@@ -107,7 +107,7 @@ class Result:
         self._tokenizer = tokenizer = tokenizer if params.detokenize else None
         self._choices: dict[int, _Choice] = {}
         for index, sequence in enumerate(handlers):
-            text = tokenizer and Detokenizer(tokenizer, params, prompt.token_ids)
+            text = Detokenizer(tokenizer, params, prompt.token_ids) if tokenizer else None
             self._choices[sequence] = choice = _Choice(index, params, text)
             if params.logprobs is not None:
                 choice.whole.logprobs, choice.whole.cumulative_logprob = [], 0.0

@@ -2,12 +2,13 @@
 
 import torch
 
+from corellm.kernels.cpu import CpuKernels
 from corellm.kernels.reference import Kernels
 
 
 def kernels_for(device: torch.device) -> Kernels:
     if device.type != "cuda":
-        return Kernels()
+        return CpuKernels()
     from corellm.kernels.cuda import CudaKernels
 
     return CudaKernels()

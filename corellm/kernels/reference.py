@@ -1,4 +1,4 @@
-"""Every operation in plain torch. The CPU runs these, and tuned kernels are tested against them."""
+"""Every operation in plain torch. Tuned kernels override these, and are tested against them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,12 +40,15 @@ class Kernels:
         """How `attend` wants a step cut up, for `group` query heads to a KV head."""
         return None
 
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, weight, bias)
+
     def add_product(self, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """Add `x @ weight.T` to `residual`, in place."""
         return residual.addmm_(x, weight.t())
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        return F.linear(x, weight).float()
+        return self.linear(x, weight).float()
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()

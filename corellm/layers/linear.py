@@ -157,8 +157,8 @@ class QKVLinear(ShardedLayer):
 def _project(layer: ShardedLayer, x: Tensor, norm: Norm | None) -> Tensor:
     x = x if norm is None else norm(x)
     if not layer._hooked():
-        return F.linear(x, layer.weight, layer.bias)
-    y = layer._run_hooks(x, F.linear(x, layer.weight))
+        return layer._kernels.linear(x, layer.weight, layer.bias)
+    y = layer._run_hooks(x, layer._kernels.linear(x, layer.weight))
     return y if layer.bias is None else y.add_(layer.bias)
 
 
@@ -190,7 +190,7 @@ class RowLinear(ShardedLayer):
         if residual is not None and self.group.size == 1 and not self._hooked():
             y = self._kernels.add_product(residual, x, self.weight)
         else:
-            y = self.group.sum(self._run_hooks(x, F.linear(x, self.weight)))
+            y = self.group.sum(self._run_hooks(x, self._kernels.linear(x, self.weight)))
             y = y if residual is None else y.add_(residual)
         return y if self.bias is None else y.add_(self.bias)
 

@@ -26,9 +26,9 @@ def blame(plugin: str, *passing: type[Exception]) -> Iterator[None]:
     """Put a plugin's name on what it raises, but for the types in `passing`."""
     try:
         yield
-    except (PluginError, *passing):
-        raise
     except Exception as error:
+        if isinstance(error, (PluginError, *passing)):
+            raise
         raise PluginError(f"Plugin {plugin!r} failed: {type(error).__name__}: {error}") from error
 
 

@@ -17,8 +17,10 @@ class DraftModel(Protocol):
     """A second model on rank 0, with its own graphs, and its own KV under the target's blocks."""
 
     config: Any
-    tokenizer: Any
-    """Its own tokenizer, loaded on first use."""
+
+    @property
+    def tokenizer(self) -> Any:
+        """Its own tokenizer, loaded on first use."""
 
     def forward(
         self, slots: np.ndarray, starts: np.ndarray, counts: np.ndarray, shift: int = 0
