@@ -5,6 +5,7 @@ It reads no file and starts no thread, and its caller holds one lock around ever
 
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,18 +21,26 @@ class Version:
     folder: Path
     digest: bytes
     stamp: Stamp
-    weights: Any = None
-    """None while it is only on disk."""
+    weights: Sequence[Any] = ()
+    """The pieces in which it goes to the device. There are none while it is only on disk."""
     reading: bool = False
     error: str | None = None
     """Why it could not be read again."""
     slot: int | None = None
+    sent: int = 0
+    """How many of its pieces the slot has."""
+    sent_at: int = 0
     used: int = 0
     """When a request last ran with it or asked for it."""
     claims: int = 0
     begun: int = 0
     """Claims that have run. They may be preempted, and must not then depend on the disk."""
     running: int = 0
+
+    @property
+    def arriving(self) -> bool:
+        """Whether requests wait for the rest of it to reach its slot."""
+        return self.claims > 0 and self.sent < len(self.weights)
 
 
 class Cache:
@@ -56,11 +65,6 @@ class Cache:
         old, self.current[version.key] = self.current.get(version.key), version
         if old is not None:
             self.tidy(old)
-
-    def name(self, number: int, key: str) -> None:
-        old, self.ids[number] = self.ids.get(number), key
-        if old is not None and old != key and number in self.pins:
-            self.pins.discard(number)  # the pin was for the adapter that the id used to name
 
     def remove(self, number: int) -> bool:
         self.pins.discard(number)
@@ -96,39 +100,42 @@ class Cache:
             self._unload(version)
         return len(spare) >= excess
 
-    def keep(self, version: Version, weights: Any) -> None:
+    def keep(self, version: Version, weights: Sequence[Any]) -> None:
         version.weights, version.error = weights, None
         self.on_host.add(version)
 
-    def has_slot_for(self, version: Version) -> bool:
-        if version.slot is not None:
-            return True
+    def has_free_slot(self, unasked_since: int) -> bool:
+        """An adapter that is half sent gives way on the same terms as in `make_room`."""
         pinned = self.pinned()
-        return any(v is None or not (v.running or v in pinned) for v in self.slots)
+        return any(
+            v is None or not (v.running or v in pinned or (v.arriving and v.used > unasked_since))
+            for v in self.slots
+        )
 
-    def place(self, version: Version) -> int:
+    def place(self, version: Version) -> None:
         """Give it an empty slot, or else the one that has been idle for longest."""
         pinned = self.pinned()
-        costs = [(0, 0, 0) if v is None else (v.running, v in pinned, v.used) for v in self.slots]
+        costs = [
+            () if v is None else (v.running, v in pinned, v.arriving, v.used) for v in self.slots
+        ]
         slot = costs.index(min(costs))
         if (old := self.slots[slot]) is not None:
             old.slot = None
-        self.slots[slot], version.slot = version, slot
+        self.slots[slot], version.slot, version.sent = version, slot, 0
         self.totals["device_loads"] += 1
-        return slot
 
     def tidy(self, version: Version) -> None:
         """Let go of a version that has lost its last use, and of any that are over the limit."""
         if version.claims:
             return
-        if version.weights is None or self.current.get(version.key) is not version:
+        if not version.weights or self.current.get(version.key) is not version:
             self._unload(version)
         self._shrink_to(self._host_slots)
 
     def _unload(self, version: Version) -> None:
         if version.slot is not None:
             self.slots[version.slot] = None
-        version.weights = version.slot = None
+        version.weights, version.slot = (), None
         self.on_host.discard(version)
         if not version.claims and self.current.get(version.key) is version:
             del self.current[version.key]

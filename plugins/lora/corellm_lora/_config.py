@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -17,6 +18,8 @@ HOW_TO_MERGE = (
     "peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload()"
     ".save_pretrained(folder)."
 )
+
+_Check = Callable[[Any], bool]
 
 
 def _is_integer(value: Any) -> bool:
@@ -35,11 +38,11 @@ def _is_flag(value: Any) -> bool:
     return value is None or isinstance(value, bool)
 
 
-def _one_or_many(check: Any) -> Any:
+def _one_or_many(check: _Check) -> _Check:
     return lambda v: v is None or all(map(check, v if isinstance(v, list) else [v]))
 
 
-def _by_pattern(check: Any) -> Any:
+def _by_pattern(check: _Check) -> _Check:
     return lambda v: v is None or (isinstance(v, dict) and all(map(check, v.values())))
 
 
@@ -93,14 +96,18 @@ class Config:
             config.target_modules = {module.rpartition(".")[2]}
         return bool(check_target_module_exists(config, module))
 
-    def rank(self, module: str) -> int:
-        pattern = self._peft.rank_pattern
-        return pattern.get(get_pattern_key(pattern, module), self._peft.r)
+    def rank(self, names: Sequence[str]) -> int:
+        """That of the module which goes by `names`."""
+        return _look_up(self._peft.rank_pattern, names, self._peft.r)
 
-    def scale(self, module: str) -> float:
-        pattern, rank = self._peft.alpha_pattern, self.rank(module)
-        alpha = pattern.get(get_pattern_key(pattern, module), self._peft.lora_alpha)
-        return alpha / (math.sqrt(rank) if self._peft.use_rslora else rank)
+    def scale(self, names: Sequence[str]) -> float:
+        alpha = _look_up(self._peft.alpha_pattern, names, self._peft.lora_alpha)
+        return alpha / (math.sqrt(self.rank(names)) if self._peft.use_rslora else self.rank(names))
+
+
+def _look_up(patterns: dict[str, Any], names: Sequence[str], default: Any) -> Any:
+    keys = (get_pattern_key(patterns, name) for name in names)
+    return next((patterns[key] for key in keys if key in patterns), default)
 
 
 def _check(settings: dict[str, Any]) -> None:
@@ -121,26 +128,21 @@ def _check(settings: dict[str, Any]) -> None:
             check, wanted = _HONOURED[key]
             if not check(value):
                 raise ValueError(f"{key} in {CONFIG} must be {wanted}, got {value!r:.100}.")
+            _check_expressions(key, value)
         elif key not in _INERT and value:  # PEFT's variants are all off when null, false or empty
             raise ValueError(f"{key}={value!r:.100} is not supported. {HOW_TO_MERGE}")
-    _check_patterns(settings)
 
 
-def _check_patterns(settings: dict[str, Any]) -> None:
-    for key in (
-        "target_modules",
-        "exclude_modules",
-        "layers_pattern",
-        "rank_pattern",
-        "alpha_pattern",
-    ):
-        value = settings.get(key) or []
-        if isinstance(value, list) and key.endswith("_modules"):
-            continue  # a list of modules holds plain names
-        for pattern in [value] if isinstance(value, str) else value:
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise ValueError(
-                    f"{key} has a bad regular expression, {pattern!r}: {error}."
-                ) from None
+def _check_expressions(key: str, value: Any) -> None:
+    if key.endswith("_modules") and isinstance(value, str):  # a list holds plain names
+        expressions, form = [value], "{}"
+    elif key.endswith("_pattern") and value:
+        expressions, form = [value] if isinstance(value, str) else value, "({})"  # as PEFT nests it
+    else:
+        return
+    for expression in expressions:
+        try:
+            re.compile(form.format(expression))
+        except re.error as error:
+            problem = f"{key} has a bad regular expression, {expression!r}: {error.msg}."
+            raise ValueError(problem) from None

@@ -14,13 +14,17 @@ from corellm_lora import _torch_ops
 from corellm_lora._store import Packed, Store
 from corellm_lora._targets import Target, Updates, find_targets
 
+Piece = Packed | Updates
+_PIECE_BYTES = 2**21  # that a step sends to the other ranks, so that no step takes much longer
+
 
 @dataclass(frozen=True)
 class Load:
-    """Put an adapter in a slot of the store."""
+    """Put an adapter's first or next piece in a slot of the store."""
 
     adapter_slot: int
-    weights: Packed | Updates
+    piece: Piece
+    first: bool
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,18 @@ def _ops_for(device: torch.device) -> Any:
     from corellm_lora import _triton_ops
 
     return _triton_ops
+
+
+def _in_pieces(updates: Updates) -> list[Piece]:
+    pieces: list[Updates] = []
+    size = _PIECE_BYTES
+    for index, update in updates.items():
+        if size >= _PIECE_BYTES:
+            pieces.append({})
+            size = 0
+        pieces[-1][index] = update
+        size += update.a.nbytes + update.b.nbytes
+    return [*pieces]
 
 
 class Extension(ModelExtension):
@@ -63,20 +79,21 @@ class Extension(ModelExtension):
             parts = list(found)
             layer.hooks.append(_Hook(self, parts, self._ops.Adapt(self.store, parts)))
 
-    def stage(self, updates: Updates) -> Packed | Updates:
+    def stage(self, updates: Updates) -> list[Piece]:
         """Do as much of a load as rank 0 can do ahead of time, off the step loop."""
         if self._engine.tensor_parallel_size > 1:
-            return updates  # only each rank knows its share, and DoRA needs them all
+            return _in_pieces(updates)  # only each rank knows its share, and DoRA needs them all
         if self._engine.device.type != "cuda":
-            return self.store.pack(updates)
+            return [self.store.pack(updates)]
         with torch.cuda.device(self._engine.device):  # a new thread starts on the first GPU
-            return self.store.pack(updates).on_host()
+            return [self.store.pack(updates).on_host()]
 
     def execute(self, command: Load | Assign) -> None:
         if isinstance(command, Load):
-            weights = command.weights
-            packed = weights if isinstance(weights, Packed) else self.store.pack(weights)
-            self.store.put(command.adapter_slot, packed)
+            slot, piece = command.adapter_slot, command.piece
+            if not isinstance(piece, Packed):
+                piece = self.store.pack(piece, None if command.first else self.store.layouts[slot])
+            self.store.put(slot, piece)
         else:
             slot = self._none if command.adapter_slot is None else command.adapter_slot
             self._adapters[command.request_slot] = slot
@@ -95,8 +112,8 @@ class Extension(ModelExtension):
             return False
         if self._in_step is None:
             return True  # start-up, whose graphs must serve any adapter
-        entries = self.store.entries
-        return any(target.index in entries[slot] for slot in self._in_step for target in targets)
+        layouts = self.store.layouts
+        return any(t.index in layouts[slot].entries for slot in self._in_step for t in targets)
 
     def groups(self, target: Target, rows: int) -> Any:
         """The bound rows by adapter. Found on first use, so an untouched head costs nothing."""

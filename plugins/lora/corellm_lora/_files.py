@@ -73,7 +73,8 @@ def read(folder: Path) -> Contents:
 def _no_config(folder: Path) -> str:
     if not folder.is_dir():
         return f"{folder} does not exist."
-    inner = sorted(str(path.parent) for path in folder.glob(f"*/{CONFIG}"))
+    inner = [str(path.parent) for path in folder.glob(f"*/{CONFIG}")]
+    inner.sort(key=lambda name: (len(name), name))  # a trainer's latest checkpoint comes last
     hint = f"Did you mean {inner[-1]}?" if inner else "Give a folder that PEFT saved an adapter to."
     return f"{folder} has no {CONFIG}. {hint}"
 
@@ -113,7 +114,8 @@ def _parse_safetensors(data: Tensor) -> dict[str, Tensor]:
             raise ValueError(f"the data of {name} is cut short or misplaced")
         if about["dtype"] not in _DTYPES:
             raise ValueError(f"{name} has the type {about['dtype']}")
-        flat = torch.frombuffer(buffer[start:end], dtype=_DTYPES[about["dtype"]])
+        dtype = _DTYPES[about["dtype"]]
+        flat = torch.frombuffer(buffer[start:end], dtype=dtype) if end > start else torch.empty(0)
         tensors[name], reached = flat.view(about["shape"]), end
     if reached != len(buffer):
         raise ValueError("there is data after its last tensor")

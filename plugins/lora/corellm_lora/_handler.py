@@ -53,22 +53,27 @@ class Handler(RequestHandler):
         version, cache = claim.version, self._cache
         with self._lock:
             last_asked, claim.asked = claim.asked, cache.touch(version)
-            if version.slot is not None:
-                return True
-            if version.error or cache.pins:
-                with _naming(claim.adapter):
-                    self._check_reachable(version)
-            if version.weights is not None:
-                return cache.has_slot_for(version)
-            if not version.reading and self._readers < _READERS and cache.make_room(last_asked):
-                self._start_reading(version)
-            return False
+            if version.slot is None:
+                self._check_reachable(claim)
+                if not version.weights:
+                    may_read = not version.reading and self._readers < _READERS
+                    if may_read and cache.make_room(last_asked):
+                        self._start_reading(version)
+                    return False
+                if not cache.has_free_slot(last_asked):
+                    return False
+                if len(version.weights) == 1:
+                    return True
+                cache.place(version)
+            return not version.arriving or self._advance(version, last_asked)
 
     def on_admit(self, request: RequestView, claim: Claim) -> None:
         version = claim.version
         with self._lock:
             if version.slot is None:
-                self._send(Load(self._cache.place(version), version.weights))
+                self._cache.place(version)
+            if version.arriving:
+                self._send_piece(version)
             self._send(Assign(request.slot, version.slot))
             version.running += 1
             version.begun += not claim.begun
@@ -92,7 +97,9 @@ class Handler(RequestHandler):
         with _naming(lora_request):
             version = self._claim(lora_request, insist=True)
         with self._lock:
-            version.claims -= 1  # not tidied, or it would go first if all the others are in use
+            version.claims -= 1
+            if self._cache.current.get(version.key) is not version:  # it was replaced meanwhile
+                self._cache.tidy(version)
         return True
 
     def remove_lora(self, lora_id: int) -> bool:
@@ -104,7 +111,7 @@ class Handler(RequestHandler):
         """The ids of the adapters that are in memory."""
         with self._lock:
             current = self._cache.current
-            return {n for n, key in self._cache.ids.items() if current[key].weights is not None}
+            return {n for n, key in self._cache.ids.items() if current[key].weights}
 
     def pin_lora(self, lora_id: int) -> bool:
         """Keep a loaded adapter in memory, and in its slot once it has one, until it is removed."""
@@ -112,7 +119,7 @@ class Handler(RequestHandler):
         with self._lock:
             if lora_id not in self.list_loras():
                 raise ValueError(f"No adapter with id {lora_id!r} is loaded. Call add_lora first.")
-            if len(cache.pinned() | {cache.current[cache.ids[lora_id]]}) > len(cache.slots):
+            if len(cache.pins | {lora_id}) > len(cache.slots):
                 raise ValueError(self._all_pinned())
             cache.pins.add(lora_id)
         return True
@@ -128,7 +135,7 @@ class Handler(RequestHandler):
         with path_lock:  # requests that arrive together share one read
             with self._lock:
                 known = None if adapter.load_inplace else cache.current.get(key)
-            stamp = known and _files.stamp(known.folder)
+            stamp = _files.stamp(known.folder) if known else ()
             with self._lock:
                 if known and cache.current.get(key) is known and _serves(known, stamp, insist):
                     return self._hold(adapter, known)
@@ -142,7 +149,7 @@ class Handler(RequestHandler):
                     cache.publish(version)
                 version.folder, version.stamp, version.error = folder, loaded.stamp, None
                 self._hold(adapter, version)
-                if version.weights is None and (
+                if not version.weights and (
                     version.reading or cache.make_room() or insist or version in cache.pinned()
                 ):
                     cache.keep(version, loaded.weights)
@@ -151,20 +158,35 @@ class Handler(RequestHandler):
     def _hold(self, adapter: LoRARequest, version: Version) -> Version:
         version.claims += 1
         self._cache.touch(version)
-        self._cache.name(adapter.lora_int_id, version.key)
+        self._cache.ids[adapter.lora_int_id] = version.key
         return version
 
     def _drop(self, version: Version) -> None:
         version.claims -= 1
         self._cache.tidy(version)
 
-    def _check_reachable(self, version: Version) -> None:
+    def _advance(self, version: Version, last_asked: int) -> bool:
+        """Send a large adapter to the ranks one piece a step. The last goes with the request."""
+        if version.sent_at > last_asked:
+            return False  # another request has sent this step's piece
+        if version.sent == len(version.weights) - 1:
+            return True
+        self._send_piece(version)
+        return False
+
+    def _send_piece(self, version: Version) -> None:
+        assert version.slot is not None
+        self._send(Load(version.slot, version.weights[version.sent], first=version.sent == 0))
+        version.sent, version.sent_at = version.sent + 1, version.used
+
+    def _check_reachable(self, claim: Claim) -> None:
         """Raise if waiting would be in vain."""
-        if version.error:
-            raise ValueError(version.error)
-        pinned = self._cache.pinned()
-        if version not in pinned and len(pinned) >= len(self._cache.slots):
-            raise ValueError(self._all_pinned())
+        problem, pinned = claim.version.error, self._cache.pinned()
+        if claim.version not in pinned and len(pinned) >= len(self._cache.slots):
+            problem = self._all_pinned()
+        if problem:
+            with _naming(claim.adapter):
+                raise ValueError(problem)
 
     def _all_pinned(self) -> str:
         return (
@@ -194,9 +216,9 @@ class Handler(RequestHandler):
             self._readers -= 1
             self._cache.totals["disk_loads"] += 1
             version.reading = False
-            if version.weights is None and weights is not None:
+            if weights and not version.weights:
                 self._cache.keep(version, weights)
-            elif version.weights is None:
+            elif not version.weights:
                 version.error = problem
                 self._cache.on_host.discard(version)
             self._drop(version)
@@ -212,10 +234,10 @@ class Handler(RequestHandler):
             ]
 
 
-def _serves(version: Version, stamp: _files.Stamp | None, need_weights: bool) -> bool:
+def _serves(version: Version, stamp: _files.Stamp, need_weights: bool) -> bool:
     """Whether a new request can use a known version without a read."""
-    if version.weights is not None:
-        return stamp == version.stamp or not any(stamp or ())  # a deleted folder is no replacement
+    if version.weights:
+        return stamp == version.stamp or not any(stamp)  # a deleted folder is no replacement
     return stamp == version.stamp and not version.error and not need_weights
 
 

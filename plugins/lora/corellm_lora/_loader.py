@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -12,7 +11,7 @@ from torch import Tensor
 from corellm.plugins import PluginContext
 from corellm_lora import _files
 from corellm_lora._config import Config
-from corellm_lora._extension import Extension
+from corellm_lora._extension import Extension, Piece
 from corellm_lora._matching import Matcher
 from corellm_lora._targets import Target
 
@@ -21,7 +20,7 @@ _ROWS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class Loaded:
-    weights: Any
+    weights: list[Piece]
     digest: bytes
     stamp: _files.Stamp
 
@@ -51,15 +50,11 @@ class Loader:
         """Compare with the checkpoint, since this rank may hold only a rounded shard of it."""
         targets = self._extension.store.targets
         names = {f"{t.name}.weight" for t in targets if t.layer.weight is target.layer.weight}
-        for path in self._weight_files():
+        for path in self._context.weight_files():
             with safe_open(path, "pt") as file:
                 for name in names.intersection(file.keys()):
                     return _same_but_for_rounding(file.get_tensor(name), saved)
         return False
-
-    def _weight_files(self) -> list[Path]:
-        folder = self._context.download(self._context.engine.model, ["model*.safetensors"])
-        return sorted(folder.glob("model*.safetensors"))
 
 
 def _same_but_for_rounding(base: Tensor, saved: Tensor) -> bool:

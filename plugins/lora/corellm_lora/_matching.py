@@ -1,5 +1,6 @@
 """Matches an adapter's tensors to the model's matrices, and accounts for all on both sides."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -12,9 +13,10 @@ from corellm_lora._targets import Target, Update, Updates
 _PEFT_PREFIX = "base_model.model."
 _SPELLINGS: tuple[Callable[[str], str], ...] = (
     lambda name: name,
-    # A multimodal wrapper puts the text model one level down, in either of two ways.
+    # A multimodal wrapper puts the text model one level down, with or without its head.
     lambda name: f"language_model.{name}",
-    lambda name: f"model.language_model.{name[6:]}" if name.startswith("model.") else name,
+    lambda name: re.sub(r"^model\.", "language_model.model.", name),
+    lambda name: re.sub(r"^model\.", "model.language_model.", name),
     lambda name: name.removeprefix("model."),  # trained on the decoder, without a head
 )
 
@@ -36,48 +38,37 @@ class Matcher:
         keys = {key.removeprefix(_PEFT_PREFIX): key for key in tensors}
         if len(keys) < len(tensors):
             raise ValueError(f"It holds tensors both with and without the prefix {_PEFT_PREFIX!r}.")
-        saved = {key.partition(".lora_")[0] for key in keys}
-        modules = max(self._spellings, key=lambda spelt: len(saved & spelt.keys()))
-        chosen = _choose(config, modules, saved)
-        wanted = {module: _tensor_names(config, module, modules[module], keys) for module in chosen}
-        copies = {
+        saved = {key.partition(".lora_")[0] for key in keys if ".lora_" in key}
+        named = saved | {key.removesuffix(".weight").removesuffix(".base_layer") for key in keys}
+        modules = max(self._spellings, key=lambda spelt: len(named & spelt.keys()))
+        wanted = {
+            module: _tensor_names(config, module, modules[module], keys)
+            for module in _targeted(config, modules, saved)
+        }
+        copies = {  # PEFT saves these beside an adapter that targets them
             key: target
             for module, target in modules.items()
             for key in (f"{module}.weight", f"{module}.base_layer.weight")
             if target.spans_vocabulary and key in keys
         }
         needed = {name for names in wanted.values() for name in names}
-        _account(
-            config, [keys[k] for k in keys.keys() - needed - copies.keys()], needed - keys.keys()
-        )
-        for key, target in copies.items():  # PEFT saves these beside an adapter that targets them
-            if not self._is_base(target, tensors[keys[key]]):
-                raise ValueError(
-                    f"{keys[key]} differs from this model's {target.name}. Either the adapter is "
-                    f"for another model{_trained_on(config)}, or it adds or retrains tokens, which "
-                    f"is not supported. {HOW_TO_MERGE}"
-                )
-        if not wanted:
-            raise ValueError("It holds no LoRA weights, so it would change nothing.")
+        unused = [keys[name] for name in keys.keys() - needed - copies.keys()]
+        _account(config, unused, missing=needed - keys.keys())
+        for name, target in copies.items():
+            self._check_copy(config, target, keys[name], tensors[keys[name]])
 
         updates = {}
         for module, names in wanted.items():
             found = {keys[name]: tensors[keys[name]] for name in names}
-            updates[modules[module].index] = self._update(
-                config, chosen[module], modules[module], found
-            )
-        rank = max(len(update.a) for update in updates.values())
-        if rank > self._max_rank:
-            raise ValueError(
-                f"Its rank is {rank}, and max_lora_rank is {self._max_rank}. Start the engine with "
-                f"max_lora_rank={rank} (--max-lora-rank {rank})."
-            )
+            updates[modules[module].index] = self._update(config, module, modules[module], found)
+        self._check_rank(updates)
         return updates
 
     def _update(
         self, config: Config, module: str, target: Target, found: dict[str, Tensor]
     ) -> Update:
-        (outputs, inputs), rank = target.shape, config.rank(module)
+        names = module, target.name
+        (outputs, inputs), rank = target.shape, config.rank(names)
         shapes = [rank, inputs], [outputs, rank], [outputs]
         dtypes = self._dtype, self._dtype, torch.float32
         checked = []
@@ -91,25 +82,41 @@ class Matcher:
             if not checked[-1].abs().max().isfinite():
                 raise ValueError(f"{key} holds a NaN, or a number too large for {dtype}.")
         a, b, *magnitude = checked
-        return Update(a, b, config.scale(module), *magnitude)
+        return Update(a, b, config.scale(names), *magnitude)
+
+    def _check_copy(self, config: Config, target: Target, key: str, tensor: Tensor) -> None:
+        if not self._is_base(target, tensor):
+            raise ValueError(
+                f"{key} differs from this model's {target.name}. Either the adapter is for another "
+                f"model{_trained_on(config)}, or it adds or retrains tokens, which is not "
+                f"supported. {HOW_TO_MERGE}"
+            )
+
+    def _check_rank(self, updates: Updates) -> None:
+        if not updates:
+            raise ValueError("It holds no LoRA weights, so it would change nothing.")
+        rank = max(len(update.a) for update in updates.values())
+        if rank > self._max_rank:
+            raise ValueError(
+                f"Its rank is {rank}, and max_lora_rank is {self._max_rank}. Start the engine with "
+                f"max_lora_rank={rank} (--max-lora-rank {rank})."
+            )
 
 
-def _choose(config: Config, modules: dict[str, Target], saved: set[str]) -> dict[str, str]:
-    """The modules that must have weights, each with the name that the config knows it by."""
-    if not config.names_targets:
-        return {module: module for module in modules if module in saved}
-    chosen = {}
-    for module, target in modules.items():
-        for name in dict.fromkeys([module, target.name]):
-            if config.targets(name, target.spans_vocabulary):
-                chosen[module] = name
-                break
+def _targeted(config: Config, modules: dict[str, Target], saved: set[str]) -> list[str]:
+    """The modules that must have weights, in the model's order."""
+    chosen = saved & modules.keys()
+    if config.names_targets:
+        # Tools that rename tensors leave the config alone, so it may use either spelling.
+        as_saved = {m for m, t in modules.items() if config.targets(m, t.spans_vocabulary)}
+        as_ours = {m for m, t in modules.items() if config.targets(t.name, t.spans_vocabulary)}
+        chosen = min(as_saved, as_ours, key=lambda names: len(names ^ saved))
     if config.ties_weights:  # then PEFT adapts both of a tied pair, whichever of them is named
         shared = {id(modules[module].layer.weight) for module in chosen}
-        for module, target in modules.items():
-            if target.spans_vocabulary and id(target.layer.weight) in shared:
-                chosen.setdefault(module, module)
-    return chosen
+        chosen |= {
+            m for m, t in modules.items() if t.spans_vocabulary and id(t.layer.weight) in shared
+        }
+    return [module for module in modules if module in chosen]
 
 
 def _tensor_names(config: Config, module: str, target: Target, keys: Collection[str]) -> list[str]:

@@ -20,7 +20,7 @@ class Options:
 
     def __post_init__(self) -> None:
         host, device = self.max_cpu_loras, self.max_loras
-        if isinstance(host, int) and isinstance(device, int) and 0 < host < device:
+        if host is not None and host < device:
             raise ValueError(
                 f"max_cpu_loras={host} is less than max_loras={device}, and every adapter on the "
                 "device is in host memory too. Raise the first, or lower the second."

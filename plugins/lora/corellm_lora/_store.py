@@ -1,7 +1,7 @@
 """The device's copy of the adapters.
 
 Each slot is one flat buffer, and a table says where an adapter's matrices lie in it. So addresses
-stay fixed for CUDA graphs, a small rank pays for no padding, and a load is three copies.
+stay fixed for CUDA graphs, a small rank pays for no padding, and a load is a few copies.
 """
 
 from collections.abc import Sequence
@@ -32,19 +32,28 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Packed:
-    """One rank's share of an adapter, laid out as a slot holds it."""
+class Layout:
+    """The host's record of what a slot holds."""
 
-    weights: Tensor
-    factors: Tensor
-    """float32: each target's scale, and then any gains."""
-    table: Tensor
     entries: dict[int, Entry]
     scales: list[float]
+    weights_end: int
+    factors_end: int
+
+
+@dataclass(frozen=True)
+class Packed:
+    """One rank's share of an adapter, or of its next piece, laid out as a slot holds it."""
+
+    layout: Layout
+    weights: Tensor
+    gains: Tensor
+    scales: Tensor
+    table: Tensor
 
     def on_host(self) -> "Packed":
-        """Wait for DoRA's gains, if a GPU computed any, so that this holds none of its memory."""
-        return replace(self, factors=self.factors.cpu().pin_memory())
+        """Wait for any gains that a GPU computes, so that this holds none of its memory."""
+        return replace(self, gains=self.gains.cpu().pin_memory()) if self.gains.is_cuda else self
 
 
 def _units(elements: int) -> int:
@@ -64,53 +73,62 @@ class Store:
         size = sum(_units(max_rank * t.depth) + _units(max_rank * t.width) for t in targets)
         factors = _units(len(targets) + sum(target.width for target in targets))
         self.weights = torch.empty(slots, size * ALIGNMENT, device=device, dtype=dtype)
+        # Each target's scale, and then any of DoRA's gains.
         self.factors = torch.zeros(slots, factors * ALIGNMENT, device=device, dtype=torch.float32)
         # One more slot stays empty, for rows that have no adapter.
         shape = slots + 1, len(targets), len(Entry._fields)
         self.table = torch.zeros(shape, device=device, dtype=torch.int32)
-        self.entries: list[dict[int, Entry]] = [{} for _ in range(slots + 1)]
-        self.scales: list[list[float]] = [[] for _ in range(slots)]
+        self._empty = Layout({}, [0.0] * len(targets), 0, len(targets))
+        self.layouts = [self._empty] * slots
 
-    def pack(self, updates: Updates) -> Packed:
+    def pack(self, updates: Updates, after: Layout | None = None) -> Packed:
         """Cut out this rank's share. This is the slow part of a load, and changes nothing."""
-        entries, scales, gains = {}, [0.0] * len(self.targets), []
-        end, next_gain = 0, len(scales)
-        for index, update in sorted(updates.items()):  # ranks must meet in the same order
+        after = after or self._empty
+        entries, scales, gains = dict(after.entries), list(after.scales), []
+        end, factors_end = after.weights_end, after.factors_end
+        for index, update in updates.items():
             target, rank, first_gain = self.targets[index], len(update.a), 0
             if update.magnitude is not None:
                 gains.append(_dora.gains(target, update))
-                first_gain, next_gain = next_gain, next_gain + target.width
+                first_gain, factors_end = factors_end, factors_end + target.width
             entries[index] = Entry(rank, end, end + _units(rank * target.depth), first_gain)
             end = entries[index].b + _units(rank * target.width)
             scales[index] = update.scale
 
-        weights = self._on_host(end * ALIGNMENT, self.weights.dtype)
-        for index, entry in entries.items():
-            target, update = self.targets[index], updates[index]
-            a, b = matrices(weights, entry, target)
+        weights = self._on_host([(end - after.weights_end) * ALIGNMENT], self.weights.dtype)
+        for index, update in updates.items():
+            target = self.targets[index]
+            a, b = matrices(weights, entries[index], target, origin=after.weights_end)
             a.copy_(update.a[:, target.inputs])
             b.copy_(update.b[target.outputs].T)
-        factors = self._on_host(len(scales), torch.float32)
-        factors.copy_(torch.tensor(scales, dtype=torch.float32))
-        if gains:
-            factors = torch.cat([factors.to(self.factors.device, non_blocking=True), *gains])
-        table = self._on_host(self.table[0].numel(), torch.int32).view(self.table[0].shape)
-        table.copy_(torch.tensor([entries.get(i, Entry()) for i in range(len(scales))]))
-        return Packed(weights, factors, table, entries, scales)
+        table = torch.tensor([entries.get(index, Entry()) for index in range(len(scales))])
+        return Packed(
+            Layout(entries, scales, end, factors_end),
+            weights,
+            torch.cat(gains) if gains else torch.empty(0, device="cpu"),
+            self._on_host([len(scales)], torch.float32).copy_(torch.tensor(scales)),
+            self._on_host(table.shape, torch.int32).copy_(table),
+        )
 
-    def _on_host(self, size: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(size, dtype=dtype, device="cpu", pin_memory=self.weights.is_cuda)
+    def _on_host(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self.weights.is_cuda)
 
     def put(self, slot: int, packed: Packed) -> None:
         """Enqueue the copies, behind any step that still reads the slot's last adapter."""
-        self.weights[slot, : len(packed.weights)].copy_(packed.weights, non_blocking=True)
-        self.factors[slot, : len(packed.factors)].copy_(packed.factors, non_blocking=True)
+        layout = self.layouts[slot] = packed.layout
+        for buffer, end, piece in (
+            (self.weights, layout.weights_end * ALIGNMENT, packed.weights),
+            (self.factors, len(packed.scales), packed.scales),
+            (self.factors, layout.factors_end, packed.gains),
+        ):
+            buffer[slot, end - len(piece) : end].copy_(piece, non_blocking=True)
         self.table[slot].copy_(packed.table, non_blocking=True)
-        self.entries[slot], self.scales[slot] = packed.entries, packed.scales
 
 
-def matrices(weights: Tensor, entry: Entry, target: Target) -> tuple[Tensor, Tensor]:
-    """Views of [rank, inputs] and [rank, outputs] in one adapter's flat `weights`."""
-    a = weights.narrow(0, entry.a * ALIGNMENT, entry.rank * target.depth)
-    b = weights.narrow(0, entry.b * ALIGNMENT, entry.rank * target.width)
+def matrices(
+    weights: Tensor, entry: Entry, target: Target, origin: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Views of [rank, inputs] and [rank, outputs], given a slot's weights from offset `origin`."""
+    a = weights.narrow(0, (entry.a - origin) * ALIGNMENT, entry.rank * target.depth)
+    b = weights.narrow(0, (entry.b - origin) * ALIGNMENT, entry.rank * target.width)
     return a.view(entry.rank, target.depth), b.view(entry.rank, target.width)

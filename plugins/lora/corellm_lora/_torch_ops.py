@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from corellm_lora._store import Store, matrices
+from corellm_lora._store import Layout, Store, matrices
 from corellm_lora._targets import Target
 
 
@@ -30,32 +31,56 @@ def group(store: Store, adapters: Tensor) -> Groups:
     return Groups(order, [(s, slice(end - n, end)) for s, n, end in runs if s < store.slots])
 
 
+class _Views(NamedTuple):
+    target: Target
+    a: Tensor
+    """[inputs, rank]"""
+    b: Tensor
+    """[rank, outputs]"""
+    scale: float
+    gains: Tensor | None
+
+
 class Adapt:
     """Adds each row's adapter to one layer's result, in place."""
 
     def __init__(self, store: Store, targets: Sequence[Target]) -> None:
         self._store, self._targets = store, targets
+        self._views: dict[int, tuple[Layout, list[_Views]]] = {}
 
     def __call__(self, x: Tensor, y: Tensor, groups: Groups) -> None:
         order = groups.order
-        inputs, outputs = (x, y) if order is None else (x[order], y[order])
+        if order is None:
+            inputs, outputs = x, y
+        else:
+            inputs, outputs = x.index_select(0, order), y.index_select(0, order)
         for slot, rows in groups.spans:
-            for target in self._targets:
-                if target.index in self._store.entries[slot]:
-                    self._add(slot, target, inputs[rows], outputs[rows, target.columns])
+            own_inputs, own_outputs = inputs[rows], outputs[rows]
+            for target, a, b, scale, gains in self._views_of(slot):
+                low = _look_up(own_inputs, a, target) if target.is_embedding else own_inputs @ a
+                result = own_outputs[:, target.columns].addmm_(low, b, alpha=scale)
+                if gains is not None:
+                    result.mul_(gains)
         if order is not None:
             y.index_copy_(0, order, outputs)
 
-    def _add(self, slot: int, target: Target, x: Tensor, y: Tensor) -> None:
-        store = self._store
-        entry = store.entries[slot][target.index]
-        a, b = matrices(store.weights[slot], entry, target)
-        if target.is_embedding:
-            ids = x - target.inputs.start
-            own = ids.clamp(0, target.depth - 1)
-            low = torch.where((ids == own)[:, None], a.T[own], 0)
-        else:
-            low = x @ a.T
-        y.addmm_(low.to(y.dtype), b.to(y.dtype), alpha=store.scales[slot][target.index])
-        if entry.gains:
-            y.mul_(store.factors[slot, entry.gains : entry.gains + target.width])
+    def _views_of(self, slot: int) -> list[_Views]:
+        """Kept from step to step, since making them takes longer than a small product does."""
+        store, layout = self._store, self._store.layouts[slot]
+        if slot not in self._views or self._views[slot][0] is not layout:
+            views = []
+            for target in self._targets:
+                if entry := layout.entries.get(target.index):
+                    a, b = matrices(store.weights[slot], entry, target)
+                    gains = store.factors[slot, entry.gains :][: target.width]
+                    scale = layout.scales[target.index]
+                    views.append(_Views(target, a.T, b, scale, gains if entry.gains else None))
+            self._views[slot] = layout, views
+        return self._views[slot][1]
+
+
+def _look_up(ids: Tensor, a: Tensor, target: Target) -> Tensor:
+    """The rows of `a` for this rank's ids, and zeros for the others."""
+    ids = ids - target.inputs.start
+    own = ids.clamp(0, target.depth - 1)
+    return torch.where((ids == own)[:, None], a[own], 0)

@@ -67,7 +67,7 @@ class Adapt:
     def __init__(self, store: Store, targets: Sequence[Target]) -> None:
         self._store, self._first, self._parts = store, targets[0], len(targets)
         self._widest = max(target.width for target in targets)
-        self._chunk = 16 if store.max_rank <= 16 else 32
+        self._chunk = 16 if store.max_rank <= 16 or store.weights.dtype == torch.float32 else 32
         self._chunks = cdiv(store.max_rank, self._chunk)
         bounds = [0] + [target.columns.stop for target in targets]
         self._grain = 1 if any(bound % 8 for bound in bounds) else 8

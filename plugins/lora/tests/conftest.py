@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from corellm import LLM, LoRARequest, SamplingParams
+from corellm.plugins import LogitsProcessor, hookimpl
 from corellm.testing import assert_matches, reference_model
 
 VARIANTS = {
@@ -50,6 +51,11 @@ class Adapter:
     @property
     def folder(self):
         return Path(self.request.lora_path)
+
+    def overwrite_with(self, other):
+        """Put another adapter's files in this one's folder, and return what is there now."""
+        shutil.copytree(other.folder, self.folder, dirs_exist_ok=True)
+        return Adapter(self.request, other.reference)
 
 
 class Workshop:
@@ -87,6 +93,30 @@ class Workshop:
             name = "adapter_model.safetensors"
             save_file(tensors(load_file(adapter.folder / name)), copy.folder / name)
         return copy
+
+
+class Watcher(LogitsProcessor):
+    """A plugin that calls `on_step(requests)` on the step loop, to act at an exact moment."""
+
+    name = "watcher"
+
+    def __init__(self):
+        self.on_step = lambda requests: None
+
+    @hookimpl
+    def corellm_logits_processor(self, context):
+        return self
+
+    def wants(self, request):
+        return True
+
+    def apply(self, logits, rows):
+        self.on_step([one.request for one in rows])
+
+
+@pytest.fixture
+def watcher():
+    return Watcher()
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from corellm.layers import ColumnLinear, Embedding, Group, LayerContext, RowLinear
-from corellm_lora import _torch_ops
+from corellm_lora import _extension, _torch_ops
 from corellm_lora._store import Store
 from corellm_lora._targets import Update, find_targets
 
@@ -112,7 +112,7 @@ def test_tiles_hold_every_row_once_under_its_own_adapter(seed):
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the GPU's test covers it")
-@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:Conversion of an array")
 @pytest.mark.parametrize(
     ("dtype", "sizes", "max_rank", "counts"),
     [
@@ -125,6 +125,16 @@ def test_the_kernels_are_right_in_the_interpreter(monkeypatch, dtype, sizes, max
     ops = pytest.importorskip("corellm_lora._triton_ops")
     monkeypatch.setattr(ops, "_FEW_ROWS", 64)  # it is too slow for a step that is really large
     compare(ops, "cpu", dtype, sizes, max_rank, counts)
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the GPU's test covers it")
+@pytest.mark.filterwarnings("ignore:Conversion of an array")
+def test_an_engine_matches_peft_with_interpreted_kernels(start, check, variants, base, monkeypatch):
+    ops = pytest.importorskip("corellm_lora._triton_ops")
+    monkeypatch.setattr(_extension, "_ops_for", lambda device: ops)
+    with start() as llm:
+        adapters = [variants["dora everywhere"], base, variants["patterns"]]
+        check(llm, adapters, [[1, 2, 3], [4], [5, 271]], max_tokens=1)
 
 
 @pytest.mark.gpu
