@@ -1,0 +1,65 @@
+"""The libraries that turn a constraint into masks, behind one interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from corellm_guided._constraint import Constraint
+from corellm_guided._schema.document import Gap, Schema
+from corellm_guided._vocabulary import Mask, Vocabulary
+
+Matcher = Any
+"""A backend's own object for one sequence's place in a grammar."""
+
+
+class UnsupportedError(ValueError):
+    """This backend cannot run a constraint that another one may."""
+
+
+@dataclass
+class Grammar:
+    """A compiled constraint."""
+
+    backend: "Backend"
+    compiled: Any
+    gaps: Sequence[Gap] = ()
+    """The keywords that its masks do not enforce."""
+    enforced: Any = None
+    """For JSON, the schema that its masks do enforce."""
+    size: int = 0
+    """Roughly its bytes of memory."""
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+
+    def __init__(self, vocabulary: Vocabulary, timeout: float) -> None:
+        self.vocabulary, self.timeout = vocabulary, timeout
+
+    @abstractmethod
+    def compile(self, constraint: Constraint, parsed: Schema | Any) -> Grammar:
+        """Compile, on any thread. `parsed` is the constraint's checked form."""
+
+    @abstractmethod
+    def start(self, grammar: Grammar) -> Matcher:
+        """A new matcher, before the first token."""
+
+    @abstractmethod
+    def accept(self, matcher: Matcher, token: int) -> bool:
+        """Advance by a text token. If it is illegal, stay in place and return False."""
+
+    @abstractmethod
+    def rollback(self, matcher: Matcher, count: int) -> None: ...
+
+    @abstractmethod
+    def fill(self, jobs: list[tuple[Matcher, int]], masks: Mask) -> None:
+        """Write each matcher's next tokens to its row of `masks`."""
+
+    def accept_each(self, jobs: list[tuple[Matcher, int]]) -> Sequence[bool]:
+        """Advance many matchers by a token each. One that refuses is of no further use."""
+        return [self.accept(matcher, token) for matcher, token in jobs]
+
+    def failure(self, matcher: Matcher) -> str:
+        """Why a matcher gave up, if it has. Its mask then has the `end` bit."""
+        return ""

@@ -1,0 +1,130 @@
+"""Compiles constraints: chooses the backend, limits the time, and keeps the results."""
+
+import importlib
+import threading
+from collections import Counter, OrderedDict
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from corellm_guided._backends import Backend, Grammar, UnsupportedError
+from corellm_guided._constraint import Constraint
+from corellm_guided._sources import parse
+from corellm_guided._vocabulary import Vocabulary
+
+MAX_ENTRIES = 256
+MAX_BYTES = 512 * 2**20
+MAX_OVERDUE = 4
+_CLASSES = {"llguidance": "LLGuidance", "xgrammar": "XGrammar", "outlines": "Outlines"}
+
+
+@dataclass
+class Compiled:
+    constraint: Constraint
+    parsed: Any
+    grammar: Grammar
+    endings: Any = field(default=None, repr=False)
+    """The search for a JSON document's ending, once a request has needed it."""
+
+
+class Compiler:
+    """Any thread may call it. Those that want one constraint at once share the work."""
+
+    def __init__(self, vocabulary: Vocabulary, timeout: float) -> None:
+        self._vocabulary, self._timeout = vocabulary, timeout
+        self._backends: dict[str, Backend] = {}
+        self._cache: OrderedDict[Constraint, Future[Compiled]] = OrderedDict()
+        self._overdue: set[Future[Compiled]] = set()
+        self._lock, self._loading = threading.Lock(), threading.Lock()
+        self.counts = Counter(hits=0, misses=0)
+
+    def __len__(self) -> int:
+        return len(self._cache)
+
+    def backend(self, name: str) -> Backend:
+        if name not in self._backends:
+            with self._loading:
+                if name not in self._backends:
+                    module = importlib.import_module(f"corellm_guided._backends.{name}")
+                    made = getattr(module, _CLASSES[name])(self._vocabulary, self._timeout)
+                    self._backends[name] = made
+        return self._backends[name]
+
+    def compile(self, constraint: Constraint) -> Compiled:
+        self.backend(_candidates(constraint)[0])  # loading a library is not the constraint's time
+        future = self._find_or_start(constraint)
+        try:
+            error = future.exception(0 if future in self._overdue else self._timeout)
+        except TimeoutError:
+            with self._lock:
+                self._overdue.add(future)
+            raise ValueError(
+                f"The {constraint.kind} constraint did not compile within {self._timeout} s. "
+                "Simplify it, or raise compile_timeout in structured_outputs_config."
+            ) from None
+        if isinstance(error, ValueError):  # a new one, or the cache would keep each traceback
+            raise ValueError(str(error))
+        return future.result()
+
+    def _find_or_start(self, constraint: Constraint) -> Future[Compiled]:
+        with self._lock:
+            if (future := self._cache.get(constraint)) is not None:
+                self._cache.move_to_end(constraint)
+                self.counts["hits"] += 1
+                return future
+            # Native code cannot be interrupted, so a compilation runs on past its time.
+            self._overdue = {late for late in self._overdue if not late.done()}
+            if len(self._overdue) >= MAX_OVERDUE:
+                raise ValueError(
+                    f"{len(self._overdue)} earlier constraints are still compiling, past their "
+                    "time limit. New ones are refused until one of them is done."
+                )
+            self.counts["misses"] += 1
+            future = self._cache[constraint] = Future()
+        name = "corellm-guided-compile"
+        threading.Thread(
+            target=self._run, args=(constraint, future), name=name, daemon=True
+        ).start()
+        return future
+
+    def _run(self, constraint: Constraint, future: Future[Compiled]) -> None:
+        try:
+            compiled = self._build(constraint)
+        except BaseException as error:  # a panic in Rust is no Exception
+            reason = str(error)
+            if not isinstance(error, ValueError):
+                reason = f"The {constraint.kind} constraint failed to compile: {error!r:.300}"
+            self._evict(0)
+            future.set_exception(ValueError(reason))
+        else:
+            self._evict(compiled.grammar.size)
+            future.set_result(compiled)
+
+    def _build(self, constraint: Constraint) -> Compiled:
+        parsed = parse(constraint, self._vocabulary)
+        reasons = []
+        for name in _candidates(constraint):
+            try:
+                return Compiled(constraint, parsed, self.backend(name).compile(constraint, parsed))
+            except UnsupportedError as error:
+                reasons.append(f"The {name} backend {error}")
+        raise ValueError(" ".join(reasons))
+
+    def _evict(self, incoming: int) -> None:
+        with self._lock:
+            done = {key: future for key, future in self._cache.items() if future.done()}
+            sizes = {k: 0 if f.exception() else f.result().grammar.size for k, f in done.items()}
+            total = incoming + sum(sizes.values())
+            for key, size in sizes.items():
+                if len(self._cache) <= MAX_ENTRIES and total <= MAX_BYTES:
+                    break
+                total -= size
+                del self._cache[key]
+
+
+def _candidates(constraint: Constraint) -> list[str]:
+    if constraint.backend != "auto":
+        return [constraint.backend]
+    if constraint.kind == "json" or not constraint.fallback:
+        return ["llguidance"]
+    return ["llguidance", "xgrammar"]

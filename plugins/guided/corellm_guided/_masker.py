@@ -1,0 +1,144 @@
+"""Builds the masks of one step, for all guided requests at once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from corellm.plugins import Rows
+from corellm_guided._apply import apply_masks
+from corellm_guided._backends import Backend, Matcher
+from corellm_guided._guide import Guide
+from corellm_guided._thinking import Phase
+from corellm_guided._vocabulary import Mask, Vocabulary, allows
+
+_Jobs = dict[Backend, list[tuple[Matcher, int]]]
+
+
+class Masker:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._only_end = vocabulary.mask([vocabulary.end])
+
+    def apply(self, logits: Tensor, rows: Sequence[Rows]) -> None:
+        drafted = [one for one in rows if one.drafts]
+        shape = (len(rows) + sum(len(one.drafts) for one in drafted), self._vocabulary.words)
+        # torch lends pinned memory again only once its copy has run, so steps cannot race on it.
+        buffer = torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=logits.is_cuda)
+        targets: list[int] = []
+        live, depth = self._catch_up(rows), 0
+        while live:
+            masks = buffer.numpy()[len(targets) : len(targets) + len(live)]
+            self._fill(live, depth, masks)
+            targets += [one.first + depth for one in live]
+            # A draft that its mask forbids is never sampled, so nobody reads the rows behind it.
+            live = [
+                one
+                for row, one in enumerate(live if drafted else ())
+                if depth < len(one.drafts) and self._try_draft(one, depth, masks[row])
+            ]
+            depth += 1
+        for one in drafted:
+            one.state.drop_drafts()
+        if targets:
+            apply_masks(logits, buffer[: len(targets)], targets, self._vocabulary.end)
+
+    def _try_draft(self, one: Rows, depth: int, mask: Mask) -> bool:
+        token = one.drafts[depth]
+        legal = 0 <= token < self._vocabulary.end and allows(mask, token)
+        return legal and one.state.take_draft(token)
+
+    def _catch_up(self, rows: Sequence[Rows]) -> list[Rows]:
+        """Give each guide the tokens that were committed since its last step."""
+        jobs: _Jobs = defaultdict(list)
+        owners: dict[Backend, list[Rows]] = defaultdict(list)
+        lost = []
+        for one in rows:
+            guide: Guide = one.state
+            tokens = one.request.token_ids
+            seen, guide.seen = guide.seen, len(tokens)
+            if seen + 1 != len(tokens):
+                if not all(map(guide.take, tokens[seen:])):
+                    lost.append(one)
+            elif guide.enter(tokens[seen]):
+                jobs[guide.backend].append((guide.matcher, tokens[seen]))
+                owners[guide.backend].append(one)
+        for backend, batch in jobs.items():
+            accepted = backend.accept_each(batch)
+            lost += [one for one, ok in zip(owners[backend], accepted, strict=True) if not ok]
+        for one in lost:
+            reason = one.state.backend.failure(one.state.matcher) or "something lifted its mask"
+            one.request.fail(f"The constraint cannot take the last token: {reason}.")
+        failed = {one.request.id for one in lost}
+        return [one for one in rows if one.request.id not in failed]
+
+    def _fill(self, live: list[Rows], depth: int, masks: Mask) -> None:
+        """Write the mask of each request's row `depth`."""
+        jobs: _Jobs = defaultdict(list)
+        by_ends: dict[frozenset[int], list[int]] = defaultdict(list)
+        unusual = []
+        for row, one in enumerate(live):
+            guide: Guide = one.state
+            by_ends[guide.ends].append(row)
+            if guide.phase is Phase.THOUGHT:
+                masks[row] = ~self._only_end
+            elif guide.phase is Phase.ENDED:
+                masks[row] = self._only_end
+            else:
+                jobs[guide.backend].append((guide.matcher, row))
+            if guide.phase is not Phase.ANSWER or guide.budget is not None:
+                unusual.append(row)
+        for backend, batch in jobs.items():
+            backend.fill(batch, masks)
+
+        end = self._vocabulary.end
+        complete = (masks[:, end >> 5] >> (end & 31) & 1).astype(np.uint32)
+        for ends, members in by_ends.items():
+            _set_bits(masks, np.array(members), ends, complete)
+        for row in unusual:
+            try:
+                self._adjust(live[row], depth, masks[row])
+            except Exception as error:
+                live[row].request.fail(f"Guided decoding failed: {type(error).__name__}: {error}")
+        for row in np.flatnonzero(complete).tolist():
+            self._check_complete(live[row], depth, masks[row])
+
+    def _adjust(self, one: Rows, depth: int, mask: Mask) -> None:
+        """Apply the rules of thinking, and of the token budget."""
+        guide: Guide = one.state
+        request, thinking = one.request, guide.thinking
+        if guide.phase is Phase.ENDED:
+            return
+        position = len(request.token_ids) - request.num_prompt_tokens + depth
+        if thinking is not None and guide.phase is Phase.THOUGHT:
+            if guide.thought_limit is not None and position >= guide.thought_limit:
+                mask[:] = self._vocabulary.mask([thinking.close])
+        elif thinking is not None and guide.phase is not Phase.ANSWER:
+            mask |= self._vocabulary.mask(set(thinking.openings(guide.phase)) - guide.ends)
+        if guide.budget is not None:
+            guide.budget.restrict(one.output(depth), guide.phase, mask)
+            guide.report(request)
+
+    def _check_complete(self, one: Rows, depth: int, mask: Mask) -> None:
+        guide: Guide = one.state
+        request = one.request
+        if failure := guide.backend.failure(guide.matcher):
+            request.fail(f"The {guide.backend.name} backend gave up on the constraint: {failure}.")
+        produced, wanted = len(request.token_ids) - request.num_prompt_tokens, request.params
+        if depth == 0 and produced < wanted.min_tokens:
+            stops = [token for token in request.stop_token_ids if token in guide.ends]
+            if not (mask & ~self._vocabulary.mask([*stops, self._vocabulary.end])).any():
+                request.fail(
+                    f"The constraint allows no more text after {produced} tokens, "
+                    f"but min_tokens is {wanted.min_tokens}."
+                )
+
+
+def _set_bits(masks: Mask, rows: np.ndarray, tokens: frozenset[int], values: np.ndarray) -> None:
+    """Make the bits of `tokens`, in each of `rows`, equal to that row's value."""
+    words, chosen = masks.view(np.uint32), values[rows]
+    for token in tokens:
+        word, bit = token >> 5, np.uint32(token & 31)
+        words[rows, word] = words[rows, word] & ~(np.uint32(1) << bit) | chosen << bit

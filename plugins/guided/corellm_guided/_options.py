@@ -1,0 +1,76 @@
+"""The engine options and request fields that this plugin adds."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from corellm.plugins import option, request_field
+from corellm_guided._params import GuidedDecodingParams, backend_named, check_names
+
+# vLLM's names for the parsers of models that think between <think> and </think>.
+THINK_PARSERS = ("qwen3", "deepseek_r1", "glm45")
+
+
+@dataclass
+class GuidedFields:
+    guided_decoding: GuidedDecodingParams | dict[str, Any] | None = request_field(
+        "A JSON schema, regex, choice or grammar that the output must match.", open_ended=True
+    )
+    structured_outputs: GuidedDecodingParams | dict[str, Any] | None = request_field(
+        "vLLM's newer name for guided_decoding.", open_ended=True
+    )
+
+
+@dataclass
+class GuidedOptions:
+    guided_decoding_backend: str = option(
+        "auto", "The backend of requests that name none: auto, llguidance, xgrammar or outlines."
+    )
+    reasoning_parser: str | None = option(
+        None,
+        "Whether a constraint waits for the model's thought: auto (if the tokenizer has <think> "
+        "and </think>), none, or qwen3, deepseek_r1 or glm45 to insist on those tokens.",
+    )
+    structured_outputs_config: dict[str, Any] | None = option(
+        None,
+        "Defaults for guided requests: backend, reasoning_parser, disable_fallback, "
+        "disable_any_whitespace, disable_additional_properties and compile_timeout (seconds).",
+    )
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The engine's options, merged and checked."""
+
+    backend: str = "auto"
+    reasoning_parser: str = "auto"
+    disable_fallback: bool = False
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    compile_timeout: float = 10.0
+
+
+def resolve(options: GuidedOptions) -> Defaults:
+    config = dict(options.structured_outputs_config or {})
+    check_names("structured_outputs_config", config, [field.name for field in fields(Defaults)])
+    outside = {
+        "backend": options.guided_decoding_backend,
+        "reasoning_parser": options.reasoning_parser,
+    }
+    for name, value in outside.items():
+        if value not in (None, "", "auto") and config.setdefault(name, value) != value:
+            raise ValueError(
+                f"The {name} is {value!r}, but structured_outputs_config says {config[name]!r}."
+            )
+    defaults = Defaults(**{k: v for k, v in config.items() if v not in (None, "")})
+    for name, value in vars(defaults).items():
+        if name.startswith("disable_") and not isinstance(value, bool):
+            raise ValueError(f"{name} must be True or False, got {value!r}.")
+    timeout = defaults.compile_timeout
+    if type(timeout) not in (int, float) or not 0 < timeout <= 3600:
+        raise ValueError(f"compile_timeout must be above 0 and at most 3600, got {timeout!r}.")
+    if defaults.reasoning_parser not in ("auto", "none", *THINK_PARSERS):
+        raise ValueError(
+            f"reasoning_parser={defaults.reasoning_parser!r} is not supported. Choose 'auto', "
+            f"'none' or, for thoughts between <think> and </think>, one of {THINK_PARSERS}."
+        )
+    return replace(defaults, backend=backend_named(defaults.backend))

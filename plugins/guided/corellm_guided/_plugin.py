@@ -1,0 +1,74 @@
+"""The object that the engine calls. It loads the rest when the first constraint arrives."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from corellm.outputs import CompletionOutput
+from corellm.plugins import (
+    LogitsProcessor,
+    PluginContext,
+    Prepared,
+    RequestHandler,
+    RequestView,
+    Rows,
+)
+from corellm.sampling_params import SamplingParams
+from corellm_guided import _options, _params
+from corellm_guided._thinking import find_markers
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from corellm_guided._guide import Guide
+    from corellm_guided._runtime import Runtime
+
+
+class GuidedPlugin(RequestHandler, LogitsProcessor):
+    def __init__(self, context: PluginContext) -> None:
+        self._context = context
+        self._defaults = _options.resolve(context.options)
+        parser = self._defaults.reasoning_parser
+        if parser in _options.THINK_PARSERS and find_markers(context.tokenizer) is None:
+            raise ValueError(
+                f"reasoning_parser={parser!r} needs a tokenizer with the tokens <think> and "
+                "</think>, and this model's lacks them. Leave it out."
+            )
+        self._runtime: Runtime | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def runtime(self) -> Runtime:
+        with self._lock:
+            if self._runtime is None:
+                from corellm_guided._runtime import Runtime
+
+                self._runtime = Runtime(self._context, self._defaults)
+            return self._runtime
+
+    def prepare(self, request: RequestView) -> Prepared | None:
+        settings = _settings(request.params)
+        return None if settings is None else Prepared(self.runtime.start(request, settings))
+
+    def wants(self, request: RequestView) -> bool:
+        return _settings(request.params) is not None
+
+    def apply(self, logits: Tensor, rows: Sequence[Rows]) -> None:
+        self.runtime.masker.apply(logits, rows)
+
+    def on_close(self, request: RequestView, state: Guide) -> None:
+        state.report(request)
+
+    def on_finish(self, params: SamplingParams, completion: CompletionOutput) -> None:
+        if (settings := _settings(params)) is not None:
+            self.runtime.finish(params, settings, completion)
+
+
+def _settings(params: SamplingParams) -> _params.GuidedDecodingParams | None:
+    older, newer = vars(params)["guided_decoding"], vars(params)["structured_outputs"]
+    if older is not None and newer is not None:
+        raise ValueError("Set either guided_decoding or structured_outputs, not both.")
+    given = newer if older is None else older
+    return None if given is None else _params.read(given)

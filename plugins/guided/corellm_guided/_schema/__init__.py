@@ -1,0 +1,1 @@
+"""JSON schemas: reading them, checking documents, and finding what masks can enforce."""

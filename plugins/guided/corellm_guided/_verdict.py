@@ -1,0 +1,2 @@
+def check_answer(compiled, answer, model):
+    return compiled.parsed.parse(answer)
