@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any
 
-from peft import LoraConfig
+from peft import LoraConfig, PeftType
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 
@@ -16,7 +16,7 @@ from corellm_lora._files import CONFIG
 HOW_TO_MERGE = (
     "Merge the adapter into its base model instead, and serve the result as a model: "
     "peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload()"
-    ".save_pretrained(folder)."
+    ".save_pretrained(folder), and save the tokenizer there too."
 )
 
 _Check = Callable[[Any], bool]
@@ -70,12 +70,17 @@ _INERT = {
 }
 # The others, such as PiSSA, OLoRA and LoftQ, change the base weights as they start.
 _PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "nora", "mica")
+_PEFT_KEYS = {field.name for field in fields(LoraConfig)}
+_UNKNOWN_KEY = (
+    f"The installed PEFT does not know that key. If it is only a note, delete it from {CONFIG}. "
+    "If it is a newer variant: "
+)
 
 
 class Config:
     def __init__(self, settings: dict[str, Any]) -> None:
         _check(settings)
-        known = {field.name for field in fields(LoraConfig)} & _HONOURED.keys()
+        known = _PEFT_KEYS & _HONOURED.keys()
         given = {key: settings[key] for key in known if settings.get(key) is not None}
         try:
             self._peft = LoraConfig(**given)
@@ -113,10 +118,9 @@ def _look_up(patterns: dict[str, Any], names: Sequence[str], default: Any) -> An
 def _check(settings: dict[str, Any]) -> None:
     if "peft_type" not in settings:
         raise ValueError(f'{CONFIG} has no "peft_type", so PEFT did not write it.')
-    if settings["peft_type"] != "LORA":
-        raise ValueError(
-            f'peft_type is {settings["peft_type"]!r}, and only "LORA" is supported. {HOW_TO_MERGE}'
-        )
+    if (method := settings["peft_type"]) != "LORA":
+        advice = f" {HOW_TO_MERGE}" if method in list(PeftType) else ""
+        raise ValueError(f'peft_type is {method!r}, and only "LORA" is supported.{advice}')
     start = settings.get("init_lora_weights", True)
     if str(start).lower() not in _PLAIN_STARTS:
         raise ValueError(
@@ -130,7 +134,8 @@ def _check(settings: dict[str, Any]) -> None:
                 raise ValueError(f"{key} in {CONFIG} must be {wanted}, got {value!r:.100}.")
             _check_expressions(key, value)
         elif key not in _INERT and value:  # PEFT's variants are all off when null, false or empty
-            raise ValueError(f"{key}={value!r:.100} is not supported. {HOW_TO_MERGE}")
+            advice = "" if key in _PEFT_KEYS else _UNKNOWN_KEY
+            raise ValueError(f"{key}={value!r:.100} is not supported. {advice}{HOW_TO_MERGE}")
 
 
 def _check_expressions(key: str, value: Any) -> None:

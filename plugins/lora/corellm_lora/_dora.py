@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from corellm.layers import upload
 from corellm_lora._targets import Target, Update
 
 _CHUNK = 2**23  # elements of the merged matrix that exist at once
@@ -16,7 +17,7 @@ def gains(target: Target, update: Update) -> Tensor:
     assert update.magnitude is not None
     weight = target.weight
     parts = update.a[:, target.inputs], update.b[target.outputs], update.magnitude[target.outputs]
-    a, b, magnitude = (part.to(weight.device, non_blocking=True).float() for part in parts)
+    a, b, magnitude = (upload(part.float().contiguous().numpy(), weight.device) for part in parts)
     rows = max(1, _CHUNK // max(1, target.depth))
     squares = torch.cat(
         [

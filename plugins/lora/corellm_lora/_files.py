@@ -11,11 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-CONFIG, SAFETENSORS, PICKLE = NAMES = (
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-)
+CONFIG = "adapter_config.json"
+SAFETENSORS, PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 Stamp = tuple[tuple[int, ...] | None, ...]
@@ -31,7 +28,8 @@ class Contents:
 
 def stamp(folder: Path) -> Stamp:
     """What changes whenever a file does, and costs microseconds. A missing file gives None."""
-    return tuple(_stamp(os.path.join(folder, name)) for name in NAMES)
+    config, safetensors = _stamp(f"{folder}/{CONFIG}"), _stamp(f"{folder}/{SAFETENSORS}")
+    return config, safetensors, None if safetensors else _stamp(f"{folder}/{PICKLE}")
 
 
 def _stamp(path: str) -> tuple[int, ...] | None:

@@ -245,6 +245,6 @@ def _serves(version: Version, stamp: _files.Stamp, need_weights: bool) -> bool:
 def _naming(adapter: LoRARequest) -> Iterator[None]:
     try:
         yield
-    except ValueError as error:
+    except (OSError, ValueError) as error:
         where = f"LoRA adapter {adapter.lora_name!r} ({adapter.lora_path})"
         raise ValueError(f"{where}: {error}") from error.__cause__

@@ -13,6 +13,7 @@ import pytest
 
 from corellm import AsyncEngineArgs, AsyncLLM, LoRARequest, SamplingParams
 from corellm.testing import assert_matches, metric
+from corellm_lora import _extension
 from corellm_lora._loader import Loader
 
 PROMPT = list(range(50))  # three blocks and a little
@@ -129,6 +130,13 @@ def test_preemption_changes_no_seeded_token(start, lora_llm, own, overlap):
         assert tokens(llm) == tokens(lora_llm)
         assert metric(llm, "num_preemptions") > 0
         assert metric(llm, "kv_cache_usage_perc") == 0
+
+
+def test_drafts_are_verified_with_each_requests_adapter(start, check, own, base, tiny):
+    drafts = {"model": str(tiny), "num_speculative_tokens": 3, "adaptive": False}
+    with start(speculative_config=drafts, max_loras=2, async_scheduling=True) as llm:
+        check(llm, [*own, base], max_tokens=10)
+        assert metric(llm, "spec_decode_num_accepted_tokens") > 0
 
 
 def test_the_least_recently_used_adapter_leaves_first(start, check, own):
@@ -276,7 +284,10 @@ def test_a_hundred_adapters_pass_through_four_slots_in_flat_memory(
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_random_async_traffic_gets_the_right_adapters(tiny, own, base, seed):
+def test_random_async_traffic_gets_the_right_adapters(tiny, own, base, seed, monkeypatch):
+    if seed % 3:  # send adapters in pieces, as several ranks do
+        monkeypatch.setattr(_extension, "_PIECE_BYTES", 4000)
+        monkeypatch.setattr(_extension.Extension, "stage", staticmethod(_extension._in_pieces))
     draw = random.Random(seed)
     slots = draw.randint(1, 3)
     args = AsyncEngineArgs(

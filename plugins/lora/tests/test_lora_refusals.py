@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from corellm import LoRARequest
-from corellm.testing import reference_model, tiny_checkpoint
+from corellm.testing import byte_tokenizer, reference_model, tiny_checkpoint
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -92,11 +92,23 @@ def test_a_variant_that_is_not_supported_says_how_to_merge(refuses, workshop, ti
     refuses(workshop.make(tiny, **settings), f"{key}=.* is not supported.*merge_and_unload")
 
 
+@pytest.mark.parametrize(
+    "settings", [{"modules_to_save": ["lm_head"]}, {"init_lora_weights": "pissa"}]
+)
+def test_the_advice_to_merge_works(start, check, workshop, tiny, tmp_path, settings):
+    adapter = workshop.make(tiny, **settings)
+    merged = peft.AutoPeftModelForCausalLM.from_pretrained(adapter.folder).merge_and_unload()
+    merged.save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    with start(tmp_path, enable_lora=False) as llm:
+        check(llm, [replace(adapter, request=None)])
+
+
 def test_another_peft_method(refuses, workshop, variants, tiny):
     adapter = workshop.copy(variants["attention"])
     config = peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[])
     peft.get_peft_model(reference_model(tiny), config).save_pretrained(adapter.folder)
-    refuses(adapter, "peft_type is 'IA3'")
+    refuses(adapter, "peft_type is 'IA3'.*Merge")
 
 
 @pytest.mark.parametrize(
@@ -104,7 +116,8 @@ def test_another_peft_method(refuses, workshop, variants, tiny):
     [
         ({"layer_replication": [[0, 2], [0, 2]]}, "layer_replication=.* is not supported"),
         ({"target_parameters": ["mlp.up_proj.weight"]}, "target_parameters=.* is not supported"),
-        ({"use_later_variant": True}, "use_later_variant=True is not supported"),
+        ({"use_later_variant": True}, "use_later_variant=True is not supported.*only a note"),
+        ({"peft_type": "lora"}, r"peft_type is 'lora', and only \"LORA\" is supported.$"),
         ({"r": 8}, r"has shape \[4, 64\], but .* rank of 8"),
         ({"r": 0}, "r in adapter_config.json must be a positive integer"),
         ({"lora_alpha": "8"}, "lora_alpha .* must be a number"),
