@@ -3,16 +3,11 @@
 import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Iterable
-from functools import partial
 from typing import Any, Self
 
 from corellm._options import check_value
 from corellm.config import EngineArgs
-from corellm.core.request import Request
-from corellm.errors import EngineDeadError
-from corellm.frontend.host import EngineHost
-from corellm.frontend.loop import EngineLoop, Stream
-from corellm.frontend.results import Result
+from corellm.frontend.client import EngineClient, Generation, post
 from corellm.inputs import PromptType, random_uuid
 from corellm.metrics import Metric
 from corellm.outputs import RequestOutput
@@ -22,14 +17,17 @@ __all__ = ["AsyncLLM"]
 
 
 class AsyncLLM:
-    """An engine on a background thread. Concurrent calls of `generate` share its batches."""
+    """An engine on a background thread. Concurrent calls of `generate` share its batches.
 
-    def __init__(self, engine_args: EngineArgs) -> None:
+    With `separate_process`, it runs in a child process, where a busy caller cannot slow it down.
+    Plugins, requests and results then travel by pickle.
+    """
+
+    def __init__(self, engine_args: EngineArgs, *, separate_process: bool = False) -> None:
         check_value("engine_args", engine_args, EngineArgs)
-        self._host = EngineHost(engine_args)
-        self._loop = EngineLoop(self._host)
-        self._finalizer = weakref.finalize(self, self._loop.stop)
-        self._streams: dict[str, Stream] = {}
+        self._client = EngineClient(engine_args, separate_process)
+        self._finalizer = weakref.finalize(self, self._client.engine.stop)
+        self._running: dict[str, Generation] = {}
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -46,90 +44,55 @@ class AsyncLLM:
 
         A slow reader gets fewer, larger outputs. Closing or cancelling this aborts the request.
         """
-        self._loop.check()
         check_value("request_id", request_id, str | None)
         request_id = random_uuid() if request_id is None else request_id
         own = ["prompt", "sampling_params", "request_id"]
-        keywords = self._host.intake.check_keywords(keywords, own)
-        if request_id in self._streams:
+        keywords = self._client.front.intake.check_keywords(keywords, own)
+        if request_id in self._running:
             raise ValueError(f"A request with the id {request_id!r} is running already.")
-        stream = self._streams[request_id] = Stream()
+        generation = self._running[request_id] = Generation(self._client)
         try:
-            result, requests = await self._prepare(request_id, prompt, sampling_params, keywords)
-            stream.result = result
-            self._loop.submit(stream, requests)
-            if stream.aborted:
-                self._abort(stream)
-            while True:
-                await stream.changed.wait()
-                stream.changed.clear()
-                output = result.take()
-                if output is not None and output.finished:
-                    break
-                if stream.error is not None:
-                    self._loop.check()
-                if output is not None:
+            await generation.start(request_id, [prompt], sampling_params, keywords)
+            async for _, output in generation:
+                if not output.finished:
                     yield output
         finally:
-            del self._streams[request_id]
-            self._abort(stream)
+            del self._running[request_id]
+            generation.close()
         yield output  # after the id is free, since readers often stop here
-
-    async def _prepare(
-        self, request_id: str, prompt: Any, params: Any, keywords: dict[str, Any]
-    ) -> tuple[Result, list[Request]]:
-        """Tokenizing and the plugins' preparation can be slow, so they run on another thread."""
-        seed = self._host.intake.next_seed()
-        work = partial(self._host.prepare, request_id, prompt, params, keywords, seed)
-        future = asyncio.get_running_loop().run_in_executor(None, work)
-        try:
-            return await asyncio.shield(future)
-        except asyncio.CancelledError:
-            future.add_done_callback(self._discard)
-            raise
-
-    def _discard(self, preparing: asyncio.Future[tuple[Result, list[Request]]]) -> None:
-        if preparing.exception() is None:
-            self._host.discard(preparing.result()[1])
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests. Each yields a last output with "abort". Unknown ids are passed over."""
         for name in [request_id] if isinstance(request_id, str) else request_id:
-            if (stream := self._streams.get(name)) is None:
+            if (generation := self._running.get(name)) is None:
                 continue
-            if stream.loop is asyncio.get_running_loop():
-                self._abort(stream)
+            if generation.loop is asyncio.get_running_loop():
+                generation.abort()
             else:
-                stream.post(partial(self._abort, stream))
-
-    def _abort(self, stream: Stream) -> None:
-        stream.aborted = True
-        if stream.result is not None:
-            self._loop.abort(stream.result.abort())
-            stream.changed.set()
+                post(generation.loop, generation.abort)
 
     @property
     def tokenizer(self) -> Any:
         """transformers' tokenizer."""
-        return self._host.intake.tokenizer("get_tokenizer").hf
+        return self._client.front.intake.tokenizer("get_tokenizer").hf
 
     def get_tokenizer(self) -> Any:
         return self.tokenizer
 
     def get_metrics(self) -> list[Metric]:
-        return self._host.metrics()
+        return self._client.metrics()
 
     async def reset_prefix_cache(self) -> bool:
-        self._loop.soon(self._host.engine.scheduler.cache.forget)
+        await self._client.call("reset_prefix_cache")
         return True
 
     async def check_health(self) -> None:
         """Raise EngineDeadError if the engine has stopped."""
-        self._loop.check()
+        self._client.check()
 
     @property
     def errored(self) -> bool:
-        return isinstance(self._loop.death, EngineDeadError)
+        return self._client.death is not None
 
     def shutdown(self) -> None:
         """Stop the engine and give back its memory. Open requests raise EngineDeadError."""
@@ -142,6 +105,10 @@ class AsyncLLM:
         self.shutdown()
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return partial(asyncio.to_thread, self._host.plugin_method(self, name))
+        if name.startswith("_") or name not in self._client.front.facts.plugin_methods:
+            raise AttributeError(f"AsyncLLM has no attribute {name!r}")
+
+        async def method(*arguments: Any, **keywords: Any) -> Any:
+            return await self._client.call("call_plugin", name, arguments, keywords)
+
+        return method

@@ -5,11 +5,14 @@ import numbers
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, Self
 
 from corellm._options import check_value
 from corellm.config import EngineArgs
 from corellm.core.request import Request
+from corellm.frontend.assets import Assets
+from corellm.frontend.front import Front
 from corellm.frontend.host import EngineHost
 from corellm.frontend.intake import Prompt
 from corellm.frontend.progress import Progress, interrupts_between_steps
@@ -30,7 +33,9 @@ class LLM:
     """A model, ready to generate. `options` are the fields of EngineArgs, and the plugins' own."""
 
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
-        self._host = EngineHost(EngineArgs(model, tokenizer=tokenizer, **options))
+        assets = Assets(EngineArgs(model, tokenizer=tokenizer, **options))
+        self._host = EngineHost(assets)
+        self._front = Front(assets, self._host.facts)
         self._finalizer = weakref.finalize(self, self._host.close)
         self._lock = threading.RLock()
         self._numbers = itertools.count()
@@ -51,8 +56,8 @@ class LLM:
         if (prompts is None) == (prompt_token_ids is None):
             raise ValueError("Give either prompts or prompt_token_ids.")
         batch = _as_batch(prompt_token_ids if prompts is None else prompts)
-        keywords = self._host.intake.check_keywords(keywords, _GENERATE_KEYWORDS)
-        return self._run(batch, self._host.intake.read, sampling_params, keywords, use_tqdm)
+        keywords = self._front.intake.check_keywords(keywords, _GENERATE_KEYWORDS)
+        return self._run(batch, self._front.intake.read, sampling_params, keywords, use_tqdm)
 
     def chat(
         self,
@@ -75,16 +80,11 @@ class LLM:
         check_value("chat_template_kwargs", chat_template_kwargs, dict | None)
         formats = Literal["auto", "string"]
         check_value("chat_template_content_format", chat_template_content_format, formats)
-        keywords = self._host.intake.check_keywords(keywords, _CHAT_KEYWORDS)
-        tokenizer = self._host.intake.tokenizer("chat")
-        template = load_template(chat_template) or self._host.chat_template
+        keywords = self._front.intake.check_keywords(keywords, _CHAT_KEYWORDS)
+        template = load_template(chat_template) or self._front.chat_template
         prompting = add_generation_prompt and not continue_final_message
         form = ChatFormat(template, tools, prompting, continue_final_message, chat_template_kwargs)
-
-        def read(conversation: Any) -> Prompt:
-            text = form.render(tokenizer, conversation)
-            return Prompt(text, tokenizer.encode(text, add_special_tokens=False), open_ended=True)
-
+        read = partial(self._front.read_chat, form)
         many = bool(messages) and isinstance(messages[0], list | tuple)
         return self._run(
             messages if many else [messages], read, sampling_params, keywords, use_tqdm
@@ -108,10 +108,12 @@ class LLM:
             try:
                 for position, item in enumerate(batch):
                     own = {k: v[position] for k, v in columns.items() if v[position] is not None}
-                    name, seed = str(next(self._numbers)), host.intake.next_seed()
-                    result, new = host.prepare(name, read(item), params[position], own, seed, final)
+                    name, seed = str(next(self._numbers)), self._front.intake.next_seed()
+                    result, new = self._front.open(
+                        name, read(item), params[position], own, seed, final
+                    )
+                    requests += host.prepare(new)
                     results.append(result)
-                    requests += new
             except BaseException as error:
                 host.discard(requests)
                 if isinstance(error, ValueError):
@@ -123,6 +125,7 @@ class LLM:
     def _drive(self, results: list[Result], requests: list[Request], progress: Progress) -> None:
         host = self._host
         running = {sequence: result for result in results for sequence in result.unfinished}
+        checkers = {request.id: host.checkers(request) for request in requests}
         with interrupts_between_steps() as allow_interrupt:
             try:
                 host.add(requests)
@@ -137,6 +140,10 @@ class LLM:
                             progress.input_tokens += len(result.prompt.token_ids)
                         if result.add(update):
                             ended.append(update.id)
+                            whole = result.ended[update.id]
+                            result.settle(
+                                update.id, host.check(checkers[update.id], result.params, whole)
+                            )
                             finished += not running.pop(update.id).unfinished
                     if ended:
                         host.abort(ended)  # the engine knows nothing of stop strings
@@ -147,14 +154,14 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer."""
-        return self._host.intake.tokenizer("get_tokenizer").hf
+        return self._front.intake.tokenizer("get_tokenizer").hf
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The settings that the model's generation config gives a request that makes none."""
-        return SamplingParams(**self._host.intake.defaults)
+        return SamplingParams(**self._front.intake.defaults)
 
     def get_metrics(self) -> list[Metric]:
-        return self._host.metrics()
+        return [*self._host.metrics(), *self._front.stats.collect()]
 
     def reset_prefix_cache(self) -> bool:
         with self._lock:
@@ -175,9 +182,9 @@ class LLM:
         self.close()
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self._host.plugin_method(self, name)
+        if name.startswith("_") or name not in self._host.facts.plugin_methods:
+            raise AttributeError(f"LLM has no attribute {name!r}")
+        return lambda *arguments, **keywords: self._host.call_plugin(name, arguments, keywords)
 
 
 _GENERATE_KEYWORDS = list(LLM.generate.__annotations__)

@@ -40,9 +40,14 @@ class Histogram(Metric):
     sum: float
     buckets: dict[str, int]
 
-    def observe(self, value: float) -> None:
-        self.count += 1
-        self.sum += value
+    def observe(self, value: float, times: int = 1) -> None:
+        self.count += times
+        self.sum += value * times
         for bound in self.buckets:
             if value <= float(bound):
-                self.buckets[bound] += 1
+                self.buckets[bound] += times
+
+
+def _latency_histogram(name: str) -> Histogram:
+    bounds = [f"{digits * 10.0**power:g}" for power in range(-3, 3) for digits in (1, 2.5, 5)]
+    return Histogram(f"corellm:{name}_seconds", 0, 0.0, dict.fromkeys([*bounds, "+Inf"], 0))

@@ -11,10 +11,10 @@ from corellm.testing import ScriptedModel, metric
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True, n=2)
 
 
-@pytest.fixture(scope="module")
-def engine(tiny):
+@pytest.fixture(scope="module", params=["thread", "process"])
+def engine(tiny, request):
     args = AsyncEngineArgs(model=tiny, device="cpu", async_scheduling=True)
-    with AsyncLLM.from_engine_args(args) as engine:
+    with AsyncLLM(args, separate_process=request.param == "process") as engine:
         yield engine
 
 
@@ -101,7 +101,9 @@ def test_a_bad_request_fails_alone(engine):
 @pytest.mark.parametrize("cause", ["shut down", "ZeroDivisionError"])
 def test_an_engine_that_stops_wakes_every_waiter(scripted_folder, cause):
     model, threads = ScriptedModel(), threading.active_count()
-    engine = AsyncLLM(AsyncEngineArgs(scripted_folder, plugins=[model], device="cpu"))
+    engine = AsyncLLM.from_engine_args(
+        AsyncEngineArgs(scripted_folder, plugins=[model], device="cpu")
+    )
 
     async def run():
         streams = [engine.generate("a", ENDLESS) for _ in range(3)]

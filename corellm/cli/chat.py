@@ -62,11 +62,11 @@ def _answer(
 ) -> list[dict[str, str]]:
     """Stream the answer to `line`, and return the conversation with both in it."""
     messages, pieces = [*history, {"role": "user", "content": line}], []
-    tokenizer = llm._host.intake.tokenizer("chat")
-    text = ChatFormat(llm._host.chat_template).render(tokenizer, messages)
+    front = llm._client.front
+    prompt = front.read_chat(ChatFormat(front.chat_template), messages)
 
     async def stream() -> None:
-        async for output in llm.generate(tokenizer.encode(text, add_special_tokens=False), params):
+        async for output in llm.generate(prompt.token_ids, params):
             pieces.append(output.outputs[0].text)
             print(pieces[-1], end="", flush=True)
             if output.error:

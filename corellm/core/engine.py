@@ -1,8 +1,8 @@
 """The step loop."""
 
 import time
-from collections import deque
-from dataclasses import dataclass
+from collections import Counter, deque
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from corellm.core.runner import Logits, Runner
 from corellm.core.sampler import Sampler, Samples
 from corellm.core.scheduler import Scheduler
 from corellm.core.workers import Workers
+from corellm.metrics import Histogram, _latency_histogram
 
 
 @dataclass
@@ -41,6 +42,9 @@ class Engine:
     drafting: Drafting | None
     workers: Workers
     commands: deque[tuple[str, Any]]
+    between_tokens: Histogram = field(
+        default_factory=lambda: _latency_histogram("inter_token_latency")
+    )
     _in_flight: _InFlight | None = None
 
     def prepare(self, new: NewRequest) -> Request:
@@ -123,6 +127,7 @@ class Engine:
         proposed = iter(() if step.drafts is None else step.drafts.tolist())
 
         updates, end, generated = [], 0, 0
+        now, earlier = time.monotonic(), []  # when each request last had a token
         rows = zip(step.plan.requests, work.counts.tolist(), work.samples.tolist(), strict=True)
         for row, (request, count, samples) in enumerate(rows):
             first, end = end, end + samples
@@ -132,7 +137,10 @@ class Engine:
             verified = request.drafts[: samples - 1] if samples > 1 else None
             update = self.scheduler.commit(request, count, tokens[first:end], drafts)
             kept = update.token_ids
-            generated += len(kept)
+            if kept:
+                generated += len(kept)
+                earlier.append(request.last_token_at)
+                request.last_token_at = now
             if verified and self.drafting is not None:
                 accepted = sum(a == b for a, b in zip(verified, kept, strict=False))
                 self.drafting.observe(request, len(verified), accepted)
@@ -143,6 +151,9 @@ class Engine:
             if kept or update.finish_reason or update.prompt_logprobs:
                 updates.append(update)
         self.scheduler.totals["generation_tokens"] += generated
+        for then, requests in Counter(earlier).items():
+            if then is not None:
+                self.between_tokens.observe(now - then, requests)
         return updates
 
 

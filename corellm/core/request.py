@@ -43,6 +43,11 @@ class Update:
     logprobs: list[Scores] | None = None
     prompt_logprobs: list[Scores] | None = None
 
+    def fields(self) -> tuple[Any, ...]:
+        """The constructor's arguments, which pickle several times faster than the object."""
+        first = self.id, self.token_ids, self.finish_reason, self.error, self.num_cached_tokens
+        return *first, self.result_fields, self.logprobs, self.prompt_logprobs
+
 
 class Request:
     """The scheduler's state for one sequence. Plugins see it as a RequestView."""
@@ -66,6 +71,7 @@ class Request:
         self.scored = 0  # prompt positions whose logprobs have been scheduled
         self.to_score = 0 if new.prompt_logprobs is None else len(new.prompt) - 1
         self.vetoed_since: int | None = None
+        self.last_token_at: float | None = None
 
         self.cache_key = new.cache_salt
         self.block_hashes: list[bytes] = []

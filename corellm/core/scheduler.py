@@ -84,6 +84,9 @@ class Scheduler:
         last = request.max_length - 2  # the last position worth running
         if known - start > 1:
             count = min(known - start, draw.budget)
+            is_long = known - start > self._limits.max_num_batched_tokens
+            if is_long and len(self.running) + len(self.waiting) > 1:
+                count = -(-count // 2)  # it needs several steps anyway, so others get a share
             samples = int(start + count == known)
         elif start >= known and known > last:
             return  # its final token is in flight

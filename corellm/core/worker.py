@@ -1,28 +1,20 @@
-"""The program of every rank but the first: `python -m corellm.core.worker SOCKET PARENT_PID`."""
+"""The program of every tensor-parallel rank but the first."""
 
 import os
-import sys
-import threading
-import time
 from multiprocessing.connection import Connection
 
+import torch
 
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
+from corellm.core.memory import MemoryBudget
+from corellm.core.processes import portable
+from corellm.core.runner import Runner
+from corellm.errors import EngineDeadError
+from corellm.layers.parallel import Group, connect
+from corellm.plugins.context import Services
+from corellm.plugins.discovery import PluginSet
 
 
 def _serve(connection: Connection) -> None:
-    # These take seconds, and the parent may die meanwhile, so they come after the watch begins.
-    import torch
-
-    from corellm.core.memory import MemoryBudget
-    from corellm.core.runner import Runner
-    from corellm.layers.parallel import Group, connect
-    from corellm.plugins.context import Services
-    from corellm.plugins.discovery import PluginSet
-
     assignment, rendezvous, threads = connection.recv()
     settings = assignment.settings
     torch.set_num_threads(threads)
@@ -54,20 +46,10 @@ def _serve(connection: Connection) -> None:
                 runner.store_drafts(work, None)
 
 
-def main() -> None:
-    threading.Thread(target=_exit_with, args=[int(sys.argv[2])], daemon=True).start()
-    connection = Connection(int(sys.argv[1]))
+def main(connection: Connection) -> None:
     try:
         _serve(connection)
     except Exception as error:
-        from corellm import errors
-
-        known = type(error).__name__ in [*errors.__all__, "ValueError"]
-        message = str(error) if known else f"{type(error).__name__}: {error}"
-        connection.send((type(error) if known else errors.EngineDeadError)(message))
+        connection.send(portable(error, EngineDeadError))
     finally:
         os._exit(1)  # at once: tearing down a group can wait on ranks that are gone
-
-
-if __name__ == "__main__":
-    main()

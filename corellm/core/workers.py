@@ -7,9 +7,7 @@ plugins by pickle, then each step's work through a socket, and tokens through th
 import contextlib
 import os
 import shutil
-import socket
 import subprocess
-import sys
 import tempfile
 import threading
 from dataclasses import dataclass, replace
@@ -21,6 +19,7 @@ import torch
 
 from corellm._checkpoint import Hub
 from corellm.core import pickling
+from corellm.core.processes import how_it_ended, spawn
 from corellm.core.settings import Settings
 from corellm.errors import EngineDeadError, PluginError
 from corellm.layers.parallel import Group, connect
@@ -68,7 +67,9 @@ class Workers:
                     "With tensor parallelism, the model class and the plugins that extend it "
                     f"({', '.join(assignment.plugins) or 'none'}) must be picklable: {error}"
                 ) from error
-            self._spawn()
+            process, connection = spawn("corellm.core.worker:main")
+            self._processes.append(process)
+            self._connections.append(connection)
         for connection, message in zip(self._connections, messages, strict=True):
             connection.send_bytes(message)
         self.gather()  # a rank that cannot start must not leave the others waiting for it
@@ -77,20 +78,6 @@ class Workers:
             self._watcher = threading.Thread(target=self._watch, name="corellm-watch", daemon=True)
             self._watcher.start()
         return Group(0, size, self._backend)
-
-    def _spawn(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            arguments = [str(theirs.fileno()), str(os.getpid())]
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "corellm.core.worker", *arguments],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the parent to handle
-            )
-        self._processes.append(process)
-        self._connections.append(Connection(ours.detach()))
 
     def _watch(self) -> None:
         """gloo fails when a peer dies. NCCL waits, until it is told not to."""
@@ -131,7 +118,7 @@ class Workers:
         reasons = []
         for index, process in enumerate(self._processes):
             if (status := process.poll()) is not None:
-                reason = f"was killed by signal {-status}" if status < 0 else f"exited ({status})"
+                reason = how_it_ended(status)
                 with contextlib.suppress(EOFError, OSError):
                     reason = f"failed: {self._connections[index].recv()}"
                 reasons.append(f"Tensor-parallel worker {index + 1} {reason}.")

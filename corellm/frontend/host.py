@@ -1,68 +1,52 @@
-"""Owns one engine from start to close, and all that its requests need on the way in and out."""
+"""Owns one engine from start to close, and stops it cleanly when a step fails."""
 
 import gc
 import logging
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
-from corellm._checkpoint import Checkpoint, Hub, load_tokenizer
-from corellm.config import EngineArgs
 from corellm.core import settings
 from corellm.core.engine import Engine, StepInterrupted
-from corellm.core.request import Request, Update
-from corellm.core.startup import Phases, start_engine
+from corellm.core.request import NewRequest, Request, Update
+from corellm.core.startup import start_engine
 from corellm.core.workers import Workers, threads_per_rank
 from corellm.errors import EngineDeadError
-from corellm.frontend.intake import Intake, sampling_defaults
-from corellm.frontend.results import Result
-from corellm.frontend.stats import Stats
-from corellm.metrics import Metric
+from corellm.frontend.assets import Assets
+from corellm.frontend.intake import EngineFacts
+from corellm.frontend.stats import engine_metrics
+from corellm.metrics import Gauge, Metric
+from corellm.outputs import CompletionOutput
+from corellm.plugins import RequestHandler
 from corellm.plugins.context import Services
-from corellm.plugins.discovery import PluginSet
-from corellm.sampling_params import RequestOutputKind
-from corellm.text.chat import load_template
-from corellm.text.tokenizer import Tokenizer
+from corellm.sampling_params import SamplingParams
 
 logger = logging.getLogger("corellm")
 
 
 class EngineHost:
-    def __init__(self, args: EngineArgs) -> None:
-        args._check()
-        if not args.model:
-            raise ValueError("model is required: a folder or a Hugging Face id.")
-        phase = Phases()
-        with phase("plugins"):
-            reserved = EngineArgs.__dataclass_fields__
-            plugins = PluginSet(args.plugins or (), args.disable_plugins or (), reserved=reserved)
-            plugins.configure(args.plugin_options)
-        with phase("download"):
-            hub = Hub(args.hf_token, args.download_dir)
-            checkpoint = Checkpoint(args.model, hub, args.revision, args.hf_overrides)
-            plugins.model_class(checkpoint.architectures)  # refuse before any weights download
+    def __init__(self, assets: Assets) -> None:
+        args, tokenizer, phase = assets.args, assets.tokenizer, assets.phase
         with phase("config and tokenizer"):
-            self.chat_template = load_template(args.chat_template)
-            defaults = sampling_defaults(args, checkpoint.generation_config)
-            self.tokenizer = tokenizer = _tokenizer(args, checkpoint, hub)
-            ends = checkpoint.eos_token_ids()
+            ends = assets.checkpoint.eos_token_ids()
             if tokenizer is not None and tokenizer.hf.eos_token_id is not None:
                 ends.add(tokenizer.hf.eos_token_id)
-            self.settings = settings.resolve(args, checkpoint, ends)
-            unknown = tokenizer.unknown_ids(self.settings.vocab_size) if tokenizer else []
+            self.settings = resolved = settings.resolve(args, assets.checkpoint, ends)
+            unknown = tokenizer.unknown_ids(resolved.vocab_size) if tokenizer else []
 
-        self._services, self._workers = Services(hub, tokenizer), Workers()
+        self._plugins, self._phases = assets.plugins, phase
+        self._services, self._workers = Services(assets.hub, tokenizer), Workers()
         self._engine: Engine | None = None
         self._death = "The engine was closed."
         try:
             with self._on_device():
                 self._engine = start_engine(
-                    self.settings,
-                    checkpoint,
-                    plugins,
+                    resolved,
+                    assets.checkpoint,
+                    assets.plugins,
                     args.plugin_options,
                     self._services,
                     unknown,
@@ -70,16 +54,20 @@ class EngineHost:
                     phase,
                 )
         except BaseException as error:
-            del plugins  # with the frames below, it holds what was loaded so far
             _drop_frames(error)
             self.close()
             raise
-        pool = self._engine.scheduler.cache.num_blocks * self.settings.block_size
-        self.intake = Intake(args, self.settings, pool, tokenizer, defaults, plugins.request_fields)
-        self._stats = Stats(phase)
+        self.facts = EngineFacts(
+            resolved.vocab_size,
+            resolved.eos_token_ids,
+            resolved.max_model_len,
+            resolved.max_num_seqs,
+            self._engine.scheduler.cache.num_blocks * resolved.block_size,
+            frozenset(self._services.methods),
+        )
         logger.info(
             "%s is ready on %s in %s, with KV for %d tokens. Start-up: %s.",
-            *(args.model, self.settings.device, self.settings.dtype, pool),
+            *(args.model, resolved.device, resolved.dtype, self.facts.pool_tokens),
             ", ".join(f"{name} {seconds:.1f} s" for name, seconds in phase.items()),
         )
 
@@ -102,30 +90,36 @@ class EngineHost:
                 torch.set_num_threads(threads_per_rank(self.settings.tensor_parallel_size))
             yield
 
-    def prepare(
-        self,
-        request_id: str,
-        prompt: Any,
-        params: Any,
-        keywords: Mapping[str, Any],
-        seed: int,
-        output_kind: RequestOutputKind | None = None,
-    ) -> tuple[Result, list[Request]]:
-        """Check one prompt, on any thread. Its requests must then be added or discarded."""
-        engine, prompt = self.engine, self.intake.read(prompt)
-        params = self.intake.resolve(prompt, params, keywords)
-        params.output_kind = output_kind or params.output_kind
-        requests: list[Request] = []
+    def prepare(self, requests: Iterable[NewRequest]) -> list[Request]:
+        """Let the plugins see some requests, on any thread. Then `add` or `discard` the result."""
+        prepared: list[Request] = []
         try:
-            for new in self.intake.requests(prompt, params, seed):
-                requests.append(engine.prepare(new))
+            for request in requests:
+                prepared.append(self.engine.prepare(request))
         except BaseException:
-            self.discard(requests)
+            self.discard(prepared)
             raise
-        handlers = {r.id: {n: engine.handlers.by_plugin[n] for n in r.states} for r in requests}
-        shown = self.intake.keywords
-        record = self._stats.record
-        return Result(request_id, prompt, params, handlers, self.tokenizer, shown, record), requests
+        return prepared
+
+    def checkers(self, request: Request) -> list[str]:
+        """The plugins that want to see a prepared request's result."""
+        handlers = self.engine.handlers.by_plugin
+        default = RequestHandler.on_finish
+        return [name for name in request.states if type(handlers[name]).on_finish is not default]
+
+    def check(
+        self, checkers: Sequence[str], params: SamplingParams, completion: CompletionOutput
+    ) -> CompletionOutput:
+        """Let those plugins add to a whole completion, or fail it. On any thread."""
+        for name in checkers:
+            handler = self.engine.handlers.by_plugin[name]
+            try:
+                if completion.finish_reason in ("stop", "length"):
+                    handler.on_finish(params, completion)
+            except Exception as error:
+                completion.finish_reason, completion.stop_reason = "error", None
+                completion.error = f"Plugin {name!r} rejected the output: {error}"
+        return completion
 
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -176,13 +170,14 @@ class EngineHost:
         self.close()
 
     def metrics(self) -> list[Metric]:
-        own = self._stats.collect(self.engine)
-        return own + [metric for collect in self._services.metrics for metric in collect()]
+        found = list(engine_metrics(self.engine))
+        for phase, seconds in self._phases.items():
+            found.append(Gauge("corellm:startup_seconds", seconds, labels={"phase": phase}))
+        return found + [metric for collect in self._services.metrics for metric in collect()]
 
-    def plugin_method(self, owner: object, name: str) -> Callable[..., Any]:
-        if name not in self._services.methods:
-            raise AttributeError(f"{type(owner).__name__} has no attribute {name!r}")
-        return self._services.methods[name][1]
+    def call_plugin(self, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        _ = self.engine
+        return self._services.methods[name][1](*arguments, **keywords)
 
     def close(self) -> None:
         """Give back the memory and end the workers. Closing twice is harmless."""
@@ -194,21 +189,13 @@ class EngineHost:
                     scheduler.abort(request_id)
             vars(engine).clear()  # whoever still holds the engine holds none of its memory
         self._workers.close()
+        self._plugins.release()
         self._services.metrics.clear()
         self._services.methods.clear()
         gc.collect()  # layers and their hooks refer to one another
         if self.settings.device.type == "cuda":
             with suppress(RuntimeError), torch.cuda.device(self.settings.device):
                 torch.cuda.empty_cache()
-
-
-def _tokenizer(args: EngineArgs, checkpoint: Checkpoint, hub: Hub) -> Tokenizer | None:
-    if args.skip_tokenizer_init:
-        return None
-    if not args.tokenizer and not args.tokenizer_revision:
-        return Tokenizer(load_tokenizer(checkpoint.folder, checkpoint.config))
-    folder = hub.folder(args.tokenizer or checkpoint.name, args.tokenizer_revision)
-    return Tokenizer(load_tokenizer(folder))
 
 
 def _drop_frames(error: BaseException | None) -> None:

@@ -15,12 +15,23 @@ from corellm._options import check_value, unknown_argument
 from corellm.config import EngineArgs
 from corellm.core.request import NewRequest
 from corellm.errors import ModelLoadError
-from corellm.plugins import EngineInfo
 from corellm.sampling_params import RequestOutputKind, SamplingParams
 from corellm.text.tokenizer import Tokenizer
 
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "type")
+
+
+@dataclass(frozen=True)
+class EngineFacts:
+    """What a front end learns from its engine."""
+
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    max_model_len: int
+    max_num_seqs: int
+    pool_tokens: int
+    plugin_methods: frozenset[str]
 
 
 @dataclass
@@ -54,13 +65,12 @@ class Intake:
     def __init__(
         self,
         args: EngineArgs,
-        engine: EngineInfo,
-        pool_tokens: int,
+        engine: EngineFacts,
         tokenizer: Tokenizer | None,
         defaults: dict[str, Any],
         fields: Mapping[str, tuple[Any, Mapping[str, Any]]],
     ) -> None:
-        self._engine, self._pool_tokens, self._tokenizer = engine, pool_tokens, tokenizer
+        self._engine, self._pool_tokens, self._tokenizer = engine, engine.pool_tokens, tokenizer
         self._max_logprobs, self._fields = args.max_logprobs, fields
         self.defaults = defaults
         self.keywords = [name for name, (_, about) in fields.items() if about.get("keyword")]

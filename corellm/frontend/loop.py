@@ -1,97 +1,84 @@
-"""Runs an engine on a thread of its own, and streams its updates to event loops."""
+"""Runs an engine on a thread of its own."""
 
-import asyncio
 import logging
 import queue
 import threading
-from collections import defaultdict
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
-from corellm.core.request import Request, Update
+from corellm.core.request import NewRequest, Request, Update
 from corellm.errors import EngineDeadError
 from corellm.frontend.host import EngineHost
-from corellm.frontend.results import Result
 
 logger = logging.getLogger("corellm")
 
 
-class Stream:
-    """One request's mailbox, which belongs to the event loop that made it."""
-
-    def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
-        self.changed = asyncio.Event()
-        self.result: Result | None = None
-        self.error: EngineDeadError | None = None
-        self.aborted = False
-
-    def post(self, action: Callable[[], object]) -> bool:
-        """Have the stream's loop run `action`. False if that loop has closed."""
-        try:
-            self.loop.call_soon_threadsafe(action)
-        except RuntimeError:
-            return False
-        return True
-
-    def fail(self, error: EngineDeadError) -> None:
-        self.error = error
-        self.changed.set()
-
-
 class EngineLoop:
-    """Only its own thread touches the scheduler. Others send it actions to run between steps."""
+    """Only its own thread touches the scheduler. Others send it actions to run between steps.
 
-    def __init__(self, host: EngineHost) -> None:
-        self._host = host
+    `on_updates` and `on_death` are called on that thread. remote.py offers the same from afar.
+    """
+
+    def __init__(
+        self,
+        host: EngineHost,
+        on_updates: Callable[[list[Update]], None],
+        on_death: Callable[[EngineDeadError], None],
+    ) -> None:
+        self._host, self._on_updates, self._on_death = host, on_updates, on_death
+        self.facts = host.facts
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._streams: dict[int, Stream] = {}  # by sequence id
-        self._lock = threading.Lock()  # orders submissions and the end
-        self.death: EngineDeadError | None = None
+        self._held: dict[int, Request] = {}  # prepared, and not yet given to the scheduler
+        self._successors: dict[int, deque[int]] = {}  # the held ids that wait for this one to end
+        self._calls = ThreadPoolExecutor(32, "corellm-call")  # one slow call holds up no other
         self._thread = threading.Thread(target=self._run, name="corellm-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, stream: Stream, requests: Sequence[Request]) -> None:
-        with self._lock:
-            self.check()
-            self._streams.update(dict.fromkeys([request.id for request in requests], stream))
-            self._inbox.put(partial(self._host.add, requests))
+    def call(self, name: str, *arguments: Any) -> Future[Any]:
+        """Run `submit`, `reset_prefix_cache` or a method of the host, off the step loop."""
+        method = getattr(self if name in ("submit", "reset_prefix_cache") else self._host, name)
+        return self._calls.submit(method, *arguments)
+
+    def submit(self, requests: Sequence[NewRequest], window: int | None) -> dict[int, list[str]]:
+        """Queue all or none, `window` at a time. Return who checks each one's result."""
+        prepared = self._host.prepare(requests)
+        checkers = {request.id: self._host.checkers(request) for request in prepared}
+        self._inbox.put(partial(self._add, prepared, window or len(prepared)))
+        return checkers
+
+    def reset_prefix_cache(self) -> None:
+        self._inbox.put(self._host.engine.scheduler.cache.forget)
 
     def abort(self, ids: Sequence[int]) -> None:
-        if ids:
-            self._inbox.put(partial(self._abort, ids))
-
-    def soon(self, action: Callable[[], object]) -> None:
-        """Run `action` between steps, before any request that is submitted later."""
-        self.check()
-        self._inbox.put(action)
-
-    def check(self) -> None:
-        if self.death is not None:
-            raise EngineDeadError(str(self.death)) from self.death.__cause__
+        self._inbox.put(partial(self._abort, ids))
 
     def stop(self) -> None:
         self._inbox.put(None)
-        if threading.current_thread() is not self._thread:
+        if not threading.current_thread().name.startswith("corellm-"):
             self._thread.join()
+            self._calls.shutdown()
 
     def _run(self) -> None:
         death = EngineDeadError("The engine was shut down.")
         try:
             while self._take_actions():
-                if self._host.engine.busy:
-                    self._send(self._host.step())
+                if self._host.engine.busy and (updates := self._host.step()):
+                    self._on_updates(updates)
+                    if self._successors:
+                        self._follow([update.id for update in updates if update.finish_reason])
         except EngineDeadError as error:
             death = error
         except BaseException as error:
             logger.exception("The engine has stopped.")
             death = EngineDeadError(f"The engine has stopped. {type(error).__name__}: {error}")
-        with self._lock:
-            self.death = death
-        for stream in set(self._streams.values()):
-            stream.post(partial(stream.fail, death))
-        self._host.close()
+        try:
+            self._on_death(death)
+        finally:
+            self._host.close()
 
     def _take_actions(self) -> bool:
         """Run what has been sent, and wait for something if idle. False once told to stop."""
@@ -105,28 +92,24 @@ class EngineLoop:
             self._host.check_workers()
         return True
 
+    def _add(self, requests: list[Request], window: int) -> None:
+        self._host.add(requests[:window])
+        if later := {request.id: request for request in requests[window:]}:
+            self._held |= later
+            line = deque(later)
+            self._successors |= {request.id: line for request in requests[:window]}
+
     def _abort(self, ids: Sequence[int]) -> None:
+        self._host.discard([self._held.pop(i) for i in ids if i in self._held])
         self._host.abort(ids)
-        for sequence in ids:
-            self._streams.pop(sequence, None)
+        self._follow(ids)
 
-    def _send(self, updates: list[Update]) -> None:
-        by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Stream, Update]]] = defaultdict(list)
-        for update in updates:
-            stream = (
-                self._streams.pop(update.id) if update.finish_reason else self._streams[update.id]
-            )
-            by_loop[stream.loop].append((stream, update))
-        for batch in by_loop.values():  # one wake-up for each loop and step
-            if not batch[0][0].post(partial(self._deliver, batch)):
-                self._abort([update.id for _, update in batch])
-
-    def _deliver(self, batch: list[tuple[Stream, Update]]) -> None:
-        """On the streams' loop. Stop strings are found here even if nobody is reading."""
-        stopped = []
-        for stream, update in batch:
-            assert stream.result is not None
-            if stream.result.add(update) and update.finish_reason is None:
-                stopped.append(update.id)
-            stream.changed.set()
-        self.abort(stopped)
+    def _follow(self, ended: Sequence[int]) -> None:
+        """Let a held request take the place of each that has ended."""
+        for sequence in ended:
+            line = self._successors.pop(sequence, None)
+            while line:
+                if request := self._held.pop(line.popleft(), None):
+                    self._host.add([request])
+                    self._successors[request.id] = line
+                    break

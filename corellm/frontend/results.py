@@ -2,13 +2,12 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from corellm.core.request import Scores, Update
 from corellm.frontend.intake import Prompt
 from corellm.outputs import CompletionOutput, Logprob, RequestOutput
-from corellm.plugins import RequestHandler
 from corellm.sampling_params import RequestOutputKind, SamplingParams
 from corellm.text.detokenizer import Detokenizer
 from corellm.text.tokenizer import Tokenizer
@@ -96,22 +95,22 @@ class Result:
         request_id: str,
         prompt: Prompt,
         params: SamplingParams,
-        handlers: Mapping[int, Mapping[str, RequestHandler]],
+        sequences: Sequence[int],
         tokenizer: Tokenizer | None,
         keywords: Sequence[str],
         on_end: Callable[["Result", CompletionOutput], None],
     ) -> None:
-        """`handlers` has those that claimed each of its sequences, by sequence id."""
         self.request_id, self.prompt, self.params = request_id, prompt, params
-        self._handlers, self._keywords, self._on_end = handlers, keywords, on_end
+        self._keywords, self._on_end = keywords, on_end
         self._tokenizer = tokenizer = tokenizer if params.detokenize else None
         self._choices: dict[int, _Choice] = {}
-        for index, sequence in enumerate(handlers):
+        for index, sequence in enumerate(sequences):
             text = Detokenizer(tokenizer, params, prompt.token_ids) if tokenizer else None
             self._choices[sequence] = choice = _Choice(index, params, text)
             if params.logprobs is not None:
                 choice.whole.logprobs, choice.whole.cumulative_logprob = [], 0.0
-        self.unfinished = set(handlers)
+        self.unfinished = set(sequences)
+        self.ended: dict[int, CompletionOutput] = {}  # for the plugins to check, before `settle`
         self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
         self._num_cached_tokens: int | None = None
         self._sent_prompt_logprobs = False
@@ -135,25 +134,18 @@ class Result:
                 whole.logprobs.append(self._ranked(scores, self.params.logprobs or 0))
         if whole.finish_reason is None:
             return False
-        self._end(update)
+        self.unfinished.remove(update.id)
+        choice.settle_text()
+        whole.plugin_fields.update(update.result_fields or {})
+        self.ended[update.id] = whole
         return True
 
-    def _end(self, update: Update) -> None:
-        self.unfinished.remove(update.id)
-        choice = self._choices[update.id]
-        choice.settle_text()
-        whole = choice.whole
-        whole.plugin_fields.update(update.result_fields or {})
-        for name, handler in self._handlers[update.id].items():
-            try:
-                if whole.finish_reason in ("stop", "length"):
-                    handler.on_finish(self.params, whole)
-            except Exception as error:
-                whole.finish_reason, whole.stop_reason = "error", None
-                whole.error = f"Plugin {name!r} rejected the output: {error}"
-        if whole.error:
-            logger.error("Request %s failed. %s", self.request_id, whole.error)
-        self._on_end(self, whole)
+    def settle(self, sequence: int, checked: CompletionOutput) -> None:
+        del self.ended[sequence]
+        self._choices[sequence].whole = checked
+        if checked.error:
+            logger.error("Request %s failed. %s", self.request_id, checked.error)
+        self._on_end(self, checked)
 
     def abort(self) -> list[int]:
         """End the sequences that still run, and return their ids."""

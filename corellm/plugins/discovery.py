@@ -188,6 +188,10 @@ class PluginSet:
                 built[name] = self._call(name, hook, context=self._contexts[name])
         return {name: result for name, result in built.items() if result is not None}
 
+    def release(self) -> None:
+        """Let go of all that the plugins built for the engine."""
+        self._contexts.clear()
+
     def implementing(self, hook: str) -> dict[str, Any]:
         """The plugins that have `hook`, by name."""
         return {i.plugin_name: i.plugin for i in getattr(self._manager.hook, hook).get_hookimpls()}

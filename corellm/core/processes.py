@@ -1,0 +1,59 @@
+"""Child processes that talk to their parent through a socket, and never outlive it."""
+
+import os
+import socket
+import subprocess
+import sys
+from multiprocessing.connection import Connection
+
+from corellm import errors
+
+# The watch starts before the slow imports, during which the parent may die as well.
+_PROGRAM = """
+import os, pkgutil, signal, sys, threading, time
+from multiprocessing.connection import Connection
+
+def watch():
+    while os.getppid() == int(sys.argv[3]):
+        time.sleep(0.2)
+    os._exit(1)
+
+threading.Thread(target=watch, daemon=True).start()
+signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the parent may still be draining
+pkgutil.resolve_name(sys.argv[1])(Connection(int(sys.argv[2])))
+"""
+
+
+def spawn(function: str) -> tuple["subprocess.Popen[bytes]", Connection]:
+    """Run "module:function" in a fresh interpreter, with the other end of a connection."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-c",
+                _PROGRAM,
+                function,
+                str(theirs.fileno()),
+                str(os.getpid()),
+            ],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Ctrl-C is for the parent to handle
+        )
+    return process, Connection(ours.detach())
+
+
+def portable(error: BaseException, otherwise: type[Exception]) -> Exception:
+    """An error that says the same, and is sure to survive pickling."""
+    if type(error).__name__ in errors.__all__ and type(error).__module__ == errors.__name__:
+        return type(error)(str(error))  # type: ignore[return-value]
+    if isinstance(error, ValueError):
+        return ValueError(str(error))
+    return otherwise(f"{type(error).__name__}: {error}")
+
+
+def how_it_ended(status: int) -> str:
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

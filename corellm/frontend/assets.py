@@ -1,0 +1,38 @@
+"""All that an engine and its front end both need, short of the weights."""
+
+from corellm._checkpoint import Checkpoint, Hub, load_tokenizer
+from corellm.config import EngineArgs
+from corellm.core.startup import Phases
+from corellm.frontend.intake import sampling_defaults
+from corellm.plugins.discovery import PluginSet
+from corellm.text.chat import load_template
+from corellm.text.tokenizer import Tokenizer
+
+
+class Assets:
+    def __init__(self, args: EngineArgs) -> None:
+        args._check()
+        if not args.model:
+            raise ValueError("model is required: a folder or a Hugging Face id.")
+        self.args, self.phase = args, Phases()
+        with self.phase("plugins"):
+            asked, disabled = args.plugins or (), args.disable_plugins or ()
+            self.plugins = PluginSet(asked, disabled, reserved=EngineArgs.__dataclass_fields__)
+            self.plugins.configure(args.plugin_options)
+        with self.phase("download"):
+            self.hub = Hub(args.hf_token, args.download_dir)
+            self.checkpoint = Checkpoint(args.model, self.hub, args.revision, args.hf_overrides)
+            self.plugins.model_class(self.checkpoint.architectures)  # before any weights download
+        with self.phase("config and tokenizer"):
+            self.chat_template = load_template(args.chat_template)
+            self.defaults = sampling_defaults(args, self.checkpoint.generation_config)
+            self.tokenizer = self._load_tokenizer()
+
+    def _load_tokenizer(self) -> Tokenizer | None:
+        args, checkpoint = self.args, self.checkpoint
+        if args.skip_tokenizer_init:
+            return None
+        if not args.tokenizer and not args.tokenizer_revision:
+            return Tokenizer(load_tokenizer(checkpoint.folder, checkpoint.config))
+        folder = self.hub.folder(args.tokenizer or checkpoint.name, args.tokenizer_revision)
+        return Tokenizer(load_tokenizer(folder))

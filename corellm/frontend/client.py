@@ -1,0 +1,183 @@
+"""Starts requests on an engine that runs elsewhere, and streams their results to event loops."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from corellm.config import EngineArgs
+from corellm.core.request import NewRequest, Update
+from corellm.errors import EngineDeadError
+from corellm.frontend.assets import Assets
+from corellm.frontend.front import Front
+from corellm.frontend.host import EngineHost
+from corellm.frontend.loop import EngineLoop
+from corellm.frontend.remote import RemoteLoop
+from corellm.frontend.results import Result
+from corellm.metrics import Metric
+from corellm.outputs import RequestOutput
+
+
+class Generation:
+    """Some prompts that run together. It belongs to the event loop that made it.
+
+    `start` it, iterate over it for (prompt's index, output), and always `close` it.
+    """
+
+    def __init__(self, client: "EngineClient") -> None:
+        self._client, self.loop = client, asyncio.get_running_loop()
+        self.results: list[Result] = []
+        self.changed = asyncio.Event()
+        self.news: dict[int, None] = {}  # the prompts with updates that nobody has read
+        self._checkers: dict[int, list[str]] = {}
+        self._open = 0
+        self._aborted = False
+
+    async def start(
+        self,
+        request_id: str,
+        prompts: Sequence[Any],
+        params: Any,
+        keywords: Mapping[str, Any],
+        window: int | None = None,
+    ) -> None:
+        """Raise if any prompt is bad. Otherwise run them, at most `window` sequences at once."""
+        client, front = self._client, self._client.front
+        client.check()
+        seeds = [front.intake.next_seed() for _ in prompts]
+
+        def open_all() -> list[tuple[Result, list[NewRequest]]]:
+            pairs = zip(prompts, seeds, strict=True)
+            return [front.open(request_id, p, params, keywords, seed) for p, seed in pairs]
+
+        opened = await asyncio.to_thread(open_all)  # a long text takes a while to tokenize
+        requests = [request for _, some in opened for request in some]
+        ids = [request.id for request in requests]
+        for index, (result, some) in enumerate(opened):
+            client.routes |= dict.fromkeys([request.id for request in some], (self, index, result))
+        submitted = None
+        try:
+            client.check()
+            submitted = client.engine.call("submit", requests, window)
+            self._checkers = await asyncio.wrap_future(submitted)
+        except BaseException:
+            client.forget(ids)
+            if submitted is not None:  # if this task was cancelled, they may be queued even so
+                submitted.add_done_callback(lambda _: client.engine.abort(ids))
+            raise
+        self.results, self._open = [result for result, _ in opened], len(opened)
+        if self._aborted:
+            self.abort()
+
+    def __aiter__(self) -> "Generation":
+        return self
+
+    async def __anext__(self) -> tuple[int, RequestOutput]:
+        while self._open:
+            while self.news:
+                index = next(iter(self.news))
+                result = self.results[index]
+                while result.ended:
+                    await self._settle(result)
+                del self.news[index]
+                if (output := result.take()) is not None:
+                    self._open -= output.finished
+                    return index, output
+            self._client.check()
+            self.changed.clear()
+            await self.changed.wait()
+        raise StopAsyncIteration
+
+    async def _settle(self, result: Result) -> None:
+        sequence, completion = next(iter(result.ended.items()))
+        if checkers := self._checkers[sequence]:
+            completion = await self._client.call("check", checkers, result.params, completion)
+        result.settle(sequence, completion)
+
+    def abort(self) -> None:
+        """End what still runs. Each prompt's last output then says so."""
+        self._aborted = True
+        for index, result in enumerate(self.results):
+            if ids := result.abort():
+                self._client.forget(ids)
+                self._client.engine.abort(ids)
+                self.news[index] = None
+        self.changed.set()
+
+    def close(self) -> None:
+        self.abort()
+        for result in self.results:
+            for sequence, completion in list(result.ended.items()):
+                result.settle(sequence, completion)
+
+
+class EngineClient:
+    def __init__(self, args: EngineArgs, separate_process: bool) -> None:
+        self.routes: dict[int, tuple[Generation, int, Result]] = {}  # by sequence id
+        self.death: EngineDeadError | None = None
+        self.engine: EngineLoop | RemoteLoop
+        if separate_process:
+            self.engine = RemoteLoop(args, self._on_updates, self._on_death)
+            try:
+                self.assets = Assets(args)
+                self.engine.wait_until_ready()
+            except BaseException:
+                self.engine.stop()
+                raise
+        else:
+            self.assets = Assets(args)
+            self.engine = EngineLoop(EngineHost(self.assets), self._on_updates, self._on_death)
+        self.front = Front(self.assets, self.engine.facts)
+
+    def check(self) -> None:
+        if self.death is not None:
+            raise EngineDeadError(str(self.death)) from self.death.__cause__
+
+    async def call(self, name: str, *arguments: Any) -> Any:
+        self.check()
+        return await asyncio.wrap_future(self.engine.call(name, *arguments))
+
+    def metrics(self) -> list[Metric]:
+        self.check()
+        return [*self.engine.call("metrics").result(), *self.front.stats.collect()]
+
+    def forget(self, ids: Sequence[int]) -> None:
+        for sequence in ids:
+            self.routes.pop(sequence, None)
+
+    def _on_updates(self, updates: list[Update]) -> None:
+        by_loop: dict[asyncio.AbstractEventLoop, list[Update]] = defaultdict(list)
+        for update in updates:
+            if route := self.routes.get(update.id):
+                by_loop[route[0].loop].append(update)
+        for loop, batch in by_loop.items():  # one wake-up for each loop and step
+            if not post(loop, partial(self._deliver, batch)):
+                self.forget(ids := [update.id for update in batch])
+                self.engine.abort(ids)
+
+    def _deliver(self, updates: list[Update]) -> None:
+        """On the readers' loop. Stop strings are found here even if nobody is reading."""
+        for update in updates:
+            if route := self.routes.get(update.id):
+                generation, index, result = route
+                if result.add(update):
+                    del self.routes[update.id]
+                    if update.finish_reason is None:
+                        self.engine.abort([update.id])
+                generation.news[index] = None
+                generation.changed.set()
+
+    def _on_death(self, death: EngineDeadError) -> None:
+        self.death = death
+        for generation in {route[0] for route in list(self.routes.values())}:
+            post(generation.loop, generation.changed.set)
+
+
+def post(loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> bool:
+    """Have `loop` run `action`. False if it has closed."""
+    try:
+        loop.call_soon_threadsafe(action)
+    except RuntimeError:
+        return False
+    return True
