@@ -156,6 +156,11 @@ def test_chat_renders_templates_tools_and_parts(shared_llm, tmp_path):
     messages = [{"role": "assistant", "content": None, "tool_calls": [call]}]
     options = {"tools": [{"function": {"name": "add"}}], "chat_template_kwargs": {"mood": "glad"}}
     assert prompt(messages, chat_template=template, **options) == ["add glad 3"]
+    (described,) = prompt(messages, **options)  # the model's own template knows no tools
+    assert described.startswith(
+        '<s>system\nYou may call these tools:\n{"function": {"name": "add"}}'
+    )
+    assert '<s>assistant\n{"name": "add", "arguments": {"x": 3}}</s>' in described
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         (tmp_path / "t.jinja").write_text(template, encoding=encoding)
         assert prompt(messages, chat_template=str(tmp_path / "t.jinja"), **options) == [
@@ -173,7 +178,6 @@ def test_chat_renders_templates_tools_and_parts(shared_llm, tmp_path):
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "Image.*not supported"),
         (HELLO, {"chat_template": "missing.jinja"}, "neither Jinja source nor a file"),
         (HELLO, {"chat_template": "{% if %}"}, "chat template failed"),
-        (HELLO, {"tools": [{"function": {"name": "add"}}]}, "makes no use of tools"),
         (HELLO, {"chat_templat": "x"}, "Did you mean 'chat_template'"),
     ],
 )

@@ -3,37 +3,53 @@
 import argparse
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from corellm import __version__
-from corellm.cli import chat, generate
+from corellm._options import unknown_argument
+from corellm.cli import chat, config_file, generate, serve
 from corellm.config import FlexibleArgumentParser
 from corellm.errors import EngineDeadError, PluginError
 
-_COMMANDS = {"generate": generate, "chat": chat}
+_COMMANDS = {"generate": generate, "chat": chat, "serve": serve}
 
 
-def _parser(plugins: Sequence[str]) -> argparse.ArgumentParser:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    early.add_argument("--plugins", nargs="+", default=[])  # these bring flags of their own
+    early.add_argument("--config")
+    if path := early.parse_known_args(argv)[0].config:
+        argv = config_file.expand(argv, path)
+
     parser = FlexibleArgumentParser(prog="corellm", description="Run a language model.")
     parser.add_argument("--version", action="version", version=f"corellm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    flags: Iterable[str] = ()
     for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command = commands.add_parser(
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            usage=f"corellm {name} MODEL [options]",
+            conflict_handler="resolve",  # a command's own flag replaces a plugin's
+            allow_abbrev=False,
+        )
         command.add_argument("-v", "--verbose", action="store_true", help="Log the start-up.")
-        module.add_arguments(command, plugins)
-    return parser
+        if name in argv[:1]:
+            module.add_arguments(command, early.parse_known_args(argv)[0].plugins)
+            flags = command._option_string_actions
+
+    args, rest = parser.parse_known_args(argv)
+    for word in rest:
+        if word.startswith("-") or "prompts" not in args:
+            raise unknown_argument("argument", word.partition("=")[0], flags)
+        args.prompts = [*args.prompts, word]  # argparse takes no prompts that follow a flag
+    return args
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    early.add_argument("--plugins", nargs="+", default=[])  # these bring flags of their own
     try:
-        parser = _parser(early.parse_known_args(argv)[0].plugins)
-        args, rest = parser.parse_known_args(argv)
-        if "prompts" in args and not any(word.startswith("-") for word in rest):
-            args.prompts = args.prompts + rest  # argparse takes no prompts that follow a flag
-        elif rest:
-            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        args = _parse(sys.argv[1:] if argv is None else argv)
         logging.basicConfig(format="%(levelname)s: %(message)s")
         logging.getLogger("corellm").setLevel(logging.INFO if args.verbose else logging.WARNING)
         return _COMMANDS[args.command].run(args)

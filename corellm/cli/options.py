@@ -1,4 +1,4 @@
-"""The arguments that `generate` and `chat` share."""
+"""The arguments that the commands share."""
 
 import argparse
 from collections.abc import Sequence
@@ -25,8 +25,12 @@ class _Sampling:
     ignore_eos: bool | None = option(None, "Go on past the model's end token.")
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, plugins: Sequence[str]) -> None:
+def add_model_name(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", metavar="MODEL", help="A folder or a Hugging Face id.")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, plugins: Sequence[str]) -> None:
+    add_model_name(parser)
     add_flags(parser, "sampling options (unset ones are the model's)", _Sampling)
     EngineArgs.add_cli_args(parser, plugins)
 

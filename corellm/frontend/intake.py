@@ -157,10 +157,10 @@ class Intake:
                 f"The prompt has {length} tokens, and the whole KV pool holds {self._pool_tokens}. "
                 "Shorten it, or raise kv_cache_memory_bytes or num_gpu_blocks_override."
             )
-        self._check_ids("The prompt", prompt)
+        self.check_ids("The prompt", prompt)
         return min(limit, self._pool_tokens + 1) - length  # the last token needs no KV
 
-    def _check_ids(self, owner: str, ids: Sequence[int]) -> None:
+    def check_ids(self, owner: str, ids: Sequence[int]) -> None:
         size = self._engine.vocab_size
         if ids and not 0 <= min(ids) <= max(ids) < size:
             bad = next(token for token in ids if not 0 <= token < size)
@@ -168,7 +168,7 @@ class Intake:
 
     def _check_against_model(self, params: SamplingParams) -> None:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            self._check_ids(name, list(getattr(params, name) or ()))
+            self.check_ids(name, list(getattr(params, name) or ()))
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self._max_logprobs:
                 raise ValueError(
@@ -213,7 +213,7 @@ class Intake:
         for word in words:
             for text in (word.lstrip() or word, " " + word.lstrip()):
                 ids = self.tokenizer("bad_words").encode(text, add_special_tokens=False)
-                self._check_ids(f"The bad word {word!r}", ids)
+                self.check_ids(f"The bad word {word!r}", ids)
                 spellings += [ids] if ids else []
         return spellings
 

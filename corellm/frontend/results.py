@@ -170,8 +170,8 @@ class Result:
         if self.unfinished and kind is RequestOutputKind.FINAL_ONLY:
             return None
         news = [choice for choice in choices if choice.has_news]
-        if not news:
-            return None
+        if not news or (self._lacks_prompt_logprobs() and not choices[0].whole.finished()):
+            return None  # the first choice scores the prompt, and may be behind the others
         delta = kind is RequestOutputKind.DELTA
         outputs = [choice.output(delta) for choice in (news if delta else choices)]
         if len(outputs) > self.params.n:
@@ -189,9 +189,12 @@ class Result:
             plugin_fields,
         )
 
+    def _lacks_prompt_logprobs(self) -> bool:
+        wanted = self.params.prompt_logprobs is not None
+        return wanted and len(self._prompt_logprobs) < len(self.prompt.token_ids)
+
     def _take_prompt_logprobs(self, delta: bool) -> list[dict[int, Logprob] | None] | None:
-        complete = len(self._prompt_logprobs) == len(self.prompt.token_ids)
-        if self.params.prompt_logprobs is None or not complete:
+        if self.params.prompt_logprobs is None or self._lacks_prompt_logprobs():
             return None
         sent, self._sent_prompt_logprobs = self._sent_prompt_logprobs, True
         return None if delta and sent else self._prompt_logprobs

@@ -12,6 +12,13 @@ from corellm.plugins.protocols import (
     RequestView,
     Rows,
 )
+from corellm.plugins.serving import (
+    ReasoningParser,
+    ServerContext,
+    ToolCallDelta,
+    ToolChoice,
+    ToolParser,
+)
 
 __all__ = [
     "CONTRACT_VERSION",
@@ -24,9 +31,14 @@ __all__ = [
     "PluginContext",
     "Prepared",
     "Proposer",
+    "ReasoningParser",
     "RequestHandler",
     "RequestView",
     "Rows",
+    "ServerContext",
+    "ToolCallDelta",
+    "ToolChoice",
+    "ToolParser",
     "hookimpl",
     "option",
     "request_field",

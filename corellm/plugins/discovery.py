@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import pkgutil
 import typing
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import entry_points
@@ -50,15 +51,16 @@ class PluginSet:
         self._manager = pluggy.PluginManager("corellm")
         self._manager.add_hookspecs(hookspecs)
         self._reserved = reserved
-        self._options: dict[str, Any] = {}
+        self.options: dict[str, Any] = {}
         self._contexts: dict[str, PluginContext] = {}
         self.broken: dict[str, str] = {}
         self.models: dict[str, str | type] = {}
+        self.parsers: dict[str, type] = {}
         self.option_types: dict[str, type] = {}
+        self.server_option_types: dict[str, type] = {}
         self.request_fields: dict[str, tuple[Any, Mapping[str, Any]]] = {}  # type and metadata
         self.option_owners: dict[str, str] = {}
-        self._model_owners: dict[str, str] = {}
-        self._field_owners: dict[str, str] = {}
+        self._owners: dict[str, dict[str, str]] = defaultdict(dict)  # by kind, then by name
 
         installed = _installed() if discover else {}
         for name in disabled:
@@ -122,20 +124,30 @@ class PluginSet:
 
     def _declare(self, name: str) -> None:
         models: dict[str, str | type] = {}
-        self._call(name, "corellm_register_models", register=models.__setitem__)
-        options = self._call(name, "corellm_engine_options")
-        fields = self._call(name, "corellm_request_fields")
-        option_names = list(_declared(options))
-        request_fields = _declared(fields)
-        _claim(self._model_owners, name, "architecture", models, ())
-        _claim(self.option_owners, name, "option", option_names, self._reserved)
-        _claim(self._field_owners, name, "field", request_fields, SamplingParams.__annotations__)
+        self.call(name, "corellm_register_models", register=models.__setitem__)
+        parsers: dict[str, type] = {}
+        self.call(name, "corellm_register_parsers", register=parsers.__setitem__)
+        options = self.call(name, "corellm_engine_options")
+        server_options = self.call(name, "corellm_server_options")
+        fields = _declared(self.call(name, "corellm_request_fields"))
+        claims: dict[str, tuple[Iterable[str], Collection[str]]] = {
+            "architecture": (models, ()),
+            "parser": (parsers, ()),
+            "option": ([*_declared(options), *_declared(server_options)], self._reserved),
+            "field": (fields, SamplingParams.__annotations__),
+        }
+        for kind, (names, reserved) in claims.items():
+            _claim(self._owners[kind], name, kind, names, reserved)
         self.models |= models
-        self.request_fields |= request_fields
+        self.parsers |= parsers
+        self.request_fields |= fields
+        self.option_owners |= dict.fromkeys(_declared(options), name)
         if options:
             self.option_types[name] = options
+        if server_options:
+            self.server_option_types[name] = server_options
 
-    def _call(self, name: str, hook: str, **arguments: Any) -> Any:
+    def call(self, name: str, hook: str, **arguments: Any) -> Any:
         """Call one plugin's hook, so that a result or a failure has a known owner."""
         for impl in getattr(self._manager.hook, hook).get_hookimpls():
             if impl.plugin_name == name:
@@ -162,13 +174,13 @@ class PluginSet:
             declared = _declared(options)
             for name, value in own.items():  # before __post_init__ can trip on a wrong type
                 check_value(name, value, declared[name][0], declared[name][1].get("minimum"))
-            self._options[plugin] = options(**own)
+            self.options[plugin] = options(**own)
 
     def model_class(self, architectures: Sequence[str]) -> type:
         """The class for the first of a checkpoint's architectures that a plugin provides."""
         for architecture in architectures:
             if model := self.models.get(architecture):
-                with blame(self._model_owners[architecture]):
+                with blame(self._owners["architecture"][architecture]):
                     return pkgutil.resolve_name(model) if isinstance(model, str) else model
         raise ModelLoadError(
             f"No plugin provides the architecture {' or '.join(architectures)}. Known: "
@@ -182,10 +194,10 @@ class PluginSet:
         built = {}
         for name in self.implementing(hook):
             if name not in self._contexts:
-                options = self._options.get(name)
+                options = self.options.get(name)
                 self._contexts[name] = PluginContext(name, engine, options, services)
             with blame(name, ValueError):
-                built[name] = self._call(name, hook, context=self._contexts[name])
+                built[name] = self.call(name, hook, context=self._contexts[name])
         return {name: result for name, result in built.items() if result is not None}
 
     def release(self) -> None:

@@ -1,12 +1,14 @@
 """The hooks. Each runs once, as an engine starts, and the step loop never calls pluggy."""
 
 from collections.abc import Callable
+from typing import Any
 
 import pluggy
 
 from corellm.plugins.context import PluginContext
 from corellm.plugins.drafting import Proposer
 from corellm.plugins.protocols import LogitsProcessor, ModelExtension, RequestHandler
+from corellm.plugins.serving import ServerContext
 
 CONTRACT_VERSION = 1
 """Grows when the contract does. A plugin states the version it needs as `REQUIRES_CONTRACT`."""
@@ -48,3 +50,21 @@ def corellm_model_extension(context: PluginContext) -> ModelExtension | None:
 @hookspec
 def corellm_proposer(context: PluginContext) -> Proposer | None:
     """Return an object that drafts tokens. At most one plugin of an engine may."""
+
+
+@hookspec
+def corellm_server_options() -> type | None:
+    """Return a dataclass of `option(...)` fields. Each becomes a flag of `corellm serve` alone."""
+
+
+@hookspec
+def corellm_routes(router: Any, server: ServerContext) -> None:
+    """Add routes to a FastAPI `APIRouter`. The server's key and body limit cover them.
+
+    A ValueError from a route becomes a 400 in OpenAI's format.
+    """
+
+
+@hookspec
+def corellm_register_parsers(register: Callable[[str, type], None]) -> None:
+    """Call `register(name, parser)` with subclasses of ToolParser or ReasoningParser."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 
@@ -36,6 +36,9 @@ class Tokenizer:
 
     def unknown_ids(self, vocab_size: int) -> list[int]:
         return [token for token in range(vocab_size) if token not in self._spelling]
+
+    def any_special(self, texts: Collection[str]) -> bool:
+        return bool(texts) and any(self._spelling.get(token) in texts for token in self._special)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:

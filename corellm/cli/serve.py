@@ -1,0 +1,49 @@
+"""Serve a model over OpenAI's HTTP API."""
+
+import argparse
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from corellm._options import add_flags
+from corellm.cli import options
+from corellm.config import EngineArgs
+from corellm.plugins.discovery import PluginSet
+from corellm.server.options import ServerOptions
+
+_KEY_VARIABLES = ("CORELLM_API_KEY", "VLLM_API_KEY")  # a moved deployment must not lose its lock
+_JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
+
+
+def add_arguments(parser: argparse.ArgumentParser, plugins: Sequence[str]) -> None:
+    options.add_model_name(parser)
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of options. Flags win.")
+    EngineArgs.add_cli_args(parser, plugins)
+    add_flags(parser, "server options", ServerOptions)
+    for name, fields in PluginSet(plugins).server_option_types.items():
+        add_flags(parser, f"server options of the {name} plugin", fields)
+
+
+def _fill(kind: type, args: argparse.Namespace) -> Any:
+    given = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(kind)}
+    return kind(**{name: value for name, value in given.items() if value is not None})
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.api_key is None:
+        args.api_key = [os.environ[name] for name in _KEY_VARIABLES if name in os.environ] or None
+    for name in _JSON_LISTS:  # vLLM spells these as one JSON list
+        if (words := getattr(args, name)) and words[0].startswith("["):
+            setattr(args, name, json.loads(" ".join(words)))
+    server = _fill(ServerOptions, args)
+    if args.reasoning_parser != "none":
+        args.reasoning_parser = None  # the engine finds a thought by the tokenizer's markers
+    engine = options.engine_args(args)
+    plugins = PluginSet(engine.plugins or (), engine.disable_plugins or ())
+    own = {name: _fill(kind, args) for name, kind in plugins.server_option_types.items()}
+
+    from corellm.server import run as process
+
+    return process.run(engine, server, plugins, own)

@@ -1,0 +1,93 @@
+"""The contract for plugins that add to `corellm serve`: routes, model names and output parsers."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from corellm.async_llm import AsyncLLM
+
+ModelNames = Callable[[], Mapping[str, Mapping[str, Any]]]
+
+
+@dataclass
+class ServerContext:
+    """Given to `corellm_routes`. It lives in the server's process, which is not the engine's."""
+
+    llm: AsyncLLM
+    """Its plugin methods are the way to the engine."""
+    options: Any
+    """An instance of the dataclass from `corellm_server_options`, or None."""
+    engine_options: Any
+    """The same for `corellm_engine_options`."""
+    base_names: tuple[str, ...]
+    """The names that the model itself is served under."""
+    _model_names: list[ModelNames] = field(default_factory=list)
+    _on_start: list[Callable[[], Awaitable[None]]] = field(default_factory=list)
+
+    def serve_models(self, current: ModelNames) -> None:
+        """Offer more values for `model`. `current()` maps each to keywords of `generate`."""
+        self._model_names.append(current)
+
+    def on_start(self, action: Callable[[], Awaitable[None]]) -> None:
+        """Await `action()` before any request is taken. A ValueError stops the server."""
+        self._on_start.append(action)
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    """What one request allows the model to do."""
+
+    parameters: Mapping[str, Mapping[str, Any]]
+    """The JSON schema of each tool's arguments, by the tool's name."""
+    required: bool = False
+    parallel: bool = True
+    answer_schema: Any = None
+    """If set, an answer that calls no tool must be JSON of this schema."""
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """A piece of the `index`th call. Only its first piece has a name."""
+
+    index: int
+    name: str | None
+    arguments: str
+
+
+class ToolParser:
+    """One model family's way to write tool calls. There is an instance for each completion."""
+
+    markers: ClassVar[tuple[str, ...]] = ()
+    """Text that it looks for. If any is a special token, special tokens are not skipped."""
+
+    def __init__(self, choice: ToolChoice) -> None:
+        self.choice = choice
+
+    @classmethod
+    def spell(cls, name: str, arguments: str) -> str:
+        """A call as the model writes it. Shown to models whose chat template knows no tools."""
+        raise NotImplementedError
+
+    def constraint(self) -> dict[str, Any] | None:
+        """The `structured_outputs` that hold the model to the choice, as a dict."""
+        raise NotImplementedError
+
+    def feed(self, text: str, final: bool) -> list[str | ToolCallDelta]:
+        """Split more text into content and calls. Where it is cut must make no difference."""
+        raise NotImplementedError
+
+
+class ReasoningParser:
+    """Separates a thought from its answer. There is an instance for each completion."""
+
+    markers: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, prompt: str) -> None:
+        self.prompt = prompt
+
+    def feed(self, text: str, final: bool) -> tuple[str, str]:
+        """Return the thought and the answer in more text, with the same rule on cuts."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""`corellm serve`: an OpenAI-compatible HTTP server. Private."""

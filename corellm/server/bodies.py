@@ -1,0 +1,219 @@
+"""The bodies of requests. A field that is not here is refused, never ignored."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PydanticUserError,
+    TypeAdapter,
+    create_model,
+    model_validator,
+)
+
+from corellm.sampling_params import SamplingParams
+
+MAX_CHOICES, MAX_PROMPTS = 128, 512
+Phrase = Annotated[str, Field(max_length=256)]
+Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
+TokenId = Annotated[int, Field(strict=True)]
+Schema = dict[str, Any]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
+    refused: ClassVar[dict[str, str]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields_only(cls, given: Any) -> Any:
+        """null means "not set", as clients that send every field expect."""
+        if not isinstance(given, dict):
+            return given
+        given = {name: value for name, value in given.items() if value is not None}
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for name in given.keys() - known:
+            nearest = difflib.get_close_matches(name[:100], known, n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            raise ValueError(cls.refused.get(name) or f"Unknown field {name!r:.100}.{hint}")
+        return given
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class JsonSchemaFormat(Strict):
+    name: str = ""
+    description: str = ""
+    schema_: Schema = Field(alias="schema")
+    strict: bool = True
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: JsonSchemaFormat | None = None
+    format: Schema | None = None
+    structures: list[Schema] | None = None
+    triggers: list[str] | None = None
+
+
+class Sampling(Strict):
+    """The fields that go to SamplingParams as they are."""
+
+    n: Choices = 1
+    best_of: Choices | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Annotated[dict[str, float], Field(max_length=1024)] | None = None
+    allowed_token_ids: Annotated[list[TokenId], Field(max_length=4096)] | None = None
+    bad_words: Annotated[list[Phrase], Field(max_length=128)] | None = None
+    min_tokens: int | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    stop: Phrase | Annotated[list[Phrase], Field(max_length=32)] | None = None
+    stop_token_ids: Annotated[list[TokenId], Field(max_length=256)] | None = None
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    use_beam_search: bool | None = None
+    priority: int | None = None
+
+
+class Generate(Sampling):
+    """What completions and chat have in common."""
+
+    plugin_fields: ClassVar[tuple[str, ...]] = ()
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    request_id: Annotated[str, Field(pattern=r"^[\x21-\x7e]{1,128}$")] | None = None
+    cache_salt: Phrase | None = None
+    return_token_ids: bool = False
+    user: str | None = None
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: Schema | None = None
+    guided_json: Schema | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_decoding_backend: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    def sampling_params(self, **settings: Any) -> SamplingParams:
+        names = {*Sampling.model_fields, *self.plugin_fields} & self.model_fields_set
+        return SamplingParams(**{name: getattr(self, name) for name in names} | settings)
+
+
+class Completion(Generate):
+    refused: ClassVar[dict[str, str]] = {"suffix": "suffix is not supported."}
+
+    prompt: (
+        str
+        | list[TokenId]
+        | Annotated[list[str], Field(max_length=MAX_PROMPTS)]
+        | Annotated[list[list[TokenId]], Field(max_length=MAX_PROMPTS)]
+    )
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class Function(Strict):
+    name: Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class Tool(Strict):
+    """A tool on offer, or, in `tool_choice`, the one to call."""
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Conversation(Strict):
+    refused: ClassVar[dict[str, str]] = {
+        "chat_template": "A request cannot supply a chat template. See --chat-template.",
+        **dict.fromkeys(["functions", "function_call"], "Use tools and tool_choice instead."),
+    }
+
+    tools: Annotated[list[Tool], Field(max_length=128)] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class Chat(Conversation, Generate):
+    messages: list[dict[str, Any]]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    include_reasoning: bool = True
+
+    # OpenAI's labels for a request, and values that ask for nothing.
+    metadata: dict[str, Any] | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    service_tier: Literal["auto", "default"] = "auto"
+    store: Literal[False] = False
+    modalities: list[Literal["text"]] | None = None
+
+
+class Tokenize(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class Detokenize(Strict):
+    model: str | None = None
+    tokens: list[TokenId]
+
+
+Body = TypeVar("Body", bound=Generate)
+
+
+def with_plugin_fields(
+    body: type[Body], fields: Mapping[str, tuple[Any, Mapping[str, Any]]]
+) -> type[Body]:
+    """Add the plugins' request fields that JSON can spell.
+
+    Keywords of `generate` stay out: they name things of the operator's, such as an adapter's path.
+    """
+    added: dict[str, Any] = {}
+    for name, (hint, about) in fields.items():
+        if name not in body.model_fields and not about.get("keyword") and _is_json(hint):
+            added[name] = hint | None, Field(None, description=about.get("help"))
+    extended = create_model(body.__name__, __base__=body, **added)
+    extended.plugin_fields = tuple(added)
+    return extended
+
+
+def _is_json(hint: Any) -> bool:
+    try:
+        TypeAdapter(hint).json_schema()
+    except PydanticUserError:
+        return False
+    return True

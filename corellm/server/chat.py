@@ -1,0 +1,166 @@
+"""/v1/chat/completions"""
+
+from dataclasses import replace
+from typing import Any
+
+from corellm.frontend.intake import Prompt
+from corellm.inputs import random_uuid
+from corellm.outputs import CompletionOutput, Logprob, RequestOutput
+from corellm.plugins import ReasoningParser, ToolCallDelta, ToolChoice, ToolParser
+from corellm.plugins.discovery import PluginSet
+from corellm.server.bodies import Chat, Conversation
+from corellm.server.choices import extras, finite, token_text
+from corellm.server.constraints import constraint_of, tool_choice_of
+from corellm.server.errors import ApiError
+from corellm.server.options import ServerOptions
+from corellm.server.service import Answer, Service
+from corellm.text.chat import ChatFormat
+
+
+class Parsers:
+    """The parsers that the options name, and those that stand in where they name none."""
+
+    def __init__(self, options: ServerOptions, plugins: PluginSet) -> None:
+        def find(kind: type, flag: str, name: str | None, fallback: str) -> Any:
+            known = {n: parser for n, parser in plugins.parsers.items() if issubclass(parser, kind)}
+            if name is not None and name not in known:
+                raise ValueError(f"Unknown {flag} {name!r}. Known: {', '.join(known) or 'none'}.")
+            return known.get(name or fallback)
+
+        # A required call needs no knowledge of the model: the grammar holds it to bare JSON.
+        self.tools = find(ToolParser, "--tool-call-parser", options.tool_call_parser, "llama3_json")
+        name = None if options.reasoning_parser in ("auto", "none") else options.reasoning_parser
+        self._reasoning = find(ReasoningParser, "--reasoning-parser", name, "qwen3")
+        self._always, self._never = name is not None, options.reasoning_parser == "none"
+
+    def reasoning(self, constrained: bool) -> Any:
+        """A constrained answer must stand alone in `content`, even if the model thinks first."""
+        return self._reasoning if self._always or (constrained and not self._never) else None
+
+
+def chat_format(service: Service, parsers: Parsers, body: Conversation) -> ChatFormat:
+    tools = [tool.model_dump(exclude_none=True) for tool in body.tools or ()]
+    kwargs = body.chat_template_kwargs or {}
+    if effort := getattr(body, "reasoning_effort", None):
+        kwargs = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | kwargs
+    resumes = body.continue_final_message
+    prompting = body.add_generation_prompt and not resumes
+    form = ChatFormat(service.front.chat_template, tools or None, prompting, resumes, kwargs)
+    return replace(form, spell_call=parsers.tools.spell) if parsers.tools else form
+
+
+def answer(service: Service, parsers: Parsers, body: Chat) -> Answer:
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError(400, "top_logprobs needs logprobs=true.", "top_logprobs")
+    settings: dict[str, Any] = {"logprobs": body.top_logprobs or 0 if body.logprobs else None}
+    if body.max_completion_tokens is not None:
+        settings["max_tokens"] = body.max_completion_tokens
+    constraint = constraint_of(body)
+    tools = tool_choice_of(body, constraint)
+    if tools is not None:
+        if parsers.tools is None or not (tools.required or service.options.enable_auto_tool_choice):
+            message = "tool_choice 'auto' needs --enable-auto-tool-choice and --tool-call-parser."
+            raise ApiError(400, message, "tool_choice")
+        constraint |= parsers.tools(tools).constraint() or {}
+    if constraint:
+        settings["structured_outputs"] = constraint
+
+    reasoning = parsers.reasoning(bool(constraint))
+    markers = (parsers.tools.markers if tools else ()) + (reasoning.markers if reasoning else ())
+    if service.front.intake.tokenizer("chat").any_special(markers):
+        settings["skip_special_tokens"] = False
+    writer = _Writer(service, body, parsers, reasoning, tools)
+    return Answer(service, body, 1, body.sampling_params(**settings), writer)
+
+
+class _Message:
+    """One choice's text on its way through the parsers."""
+
+    def __init__(self, reasoning: ReasoningParser | None, tools: ToolParser | None) -> None:
+        self._reasoning, self._tools = reasoning, tools
+        self.has_calls = False
+
+    def feed(self, text: str, final: bool) -> tuple[str, str, list[dict[str, Any]]]:
+        """Return the new thought, content and pieces of calls, one piece for each call."""
+        thought, text = self._reasoning.feed(text, final) if self._reasoning else ("", text)
+        content, calls = "", dict[int, dict[str, Any]]()
+        for piece in self._tools.feed(text, final) if self._tools else [text]:
+            if not isinstance(piece, ToolCallDelta):
+                content += piece
+                continue
+            self.has_calls = True
+            call = calls.setdefault(
+                piece.index, {"index": piece.index, "function": {"arguments": ""}}
+            )
+            call["function"]["arguments"] += piece.arguments
+            if piece.name is not None:
+                call |= {"id": f"call_{random_uuid()[:24]}", "type": "function"}
+                call["function"]["name"] = piece.name
+        return thought, content, list(calls.values())
+
+
+class _Writer:
+    id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    counts_output = True
+
+    def __init__(
+        self,
+        service: Service,
+        body: Chat,
+        parsers: Parsers,
+        reasoning: Any,
+        tools: ToolChoice | None,
+    ) -> None:
+        self._service, self._body, self._parsers = service, body, parsers
+        self._reasoning, self._tools = reasoning, tools
+        self._messages: dict[int, _Message] = {}
+
+    def read_prompts(self) -> list[Prompt]:
+        form = chat_format(self._service, self._parsers, self._body)
+        prompt = self._service.front.read_chat(form, self._body.messages)
+        return [replace(prompt, cache_salt=self._body.cache_salt or "")]
+
+    def choices(self, index: int, output: RequestOutput) -> list[dict[str, Any]]:
+        found = []
+        for own in output.outputs:
+            if own.index not in self._messages:
+                reasoning = self._reasoning(output.prompt or "") if self._reasoning else None
+                tools = self._parsers.tools(self._tools) if self._tools else None
+                self._messages[own.index] = _Message(reasoning, tools)
+                if self._body.stream:
+                    delta = {"role": "assistant", "content": ""}
+                    found.append({"index": own.index, "delta": delta, "finish_reason": None})
+            found.append(extras(self._body, output, own) | self._choice(own))
+        return found
+
+    def _choice(self, own: CompletionOutput) -> dict[str, Any]:
+        message, stream = self._messages[own.index], self._body.stream
+        thought, content, calls = message.feed(own.text, own.finished())
+        parts: dict[str, Any] = {"content": content} if content else {}
+        if not stream:
+            parts = {"role": "assistant", "content": content or (None if calls or thought else "")}
+            calls = [{k: v for k, v in call.items() if k != "index"} for call in calls]
+        if thought and self._body.include_reasoning:
+            parts |= {"reasoning_content": thought, "reasoning": thought}
+        if calls:
+            parts["tool_calls"] = calls
+        called = own.finish_reason == "stop" and message.has_calls
+        return {
+            "index": own.index,
+            "delta" if stream else "message": parts,
+            "logprobs": None if own.logprobs is None else {"content": self._logprobs(own)},
+            "finish_reason": "tool_calls" if called else own.finish_reason,
+        }
+
+    def _logprobs(self, own: CompletionOutput) -> list[dict[str, Any]]:
+        found = []
+        for token, ranked in zip(own.token_ids, own.logprobs or (), strict=True):
+            best = sorted(ranked.values(), key=lambda entry: -entry.logprob)
+            top = [_entry(entry) for entry in best[: self._body.top_logprobs or 0]]
+            found.append(_entry(ranked[token]) | {"top_logprobs": top})
+        return found
+
+
+def _entry(entry: Logprob) -> dict[str, Any]:
+    data = entry.bytes or b""
+    return {"token": token_text(data), "logprob": finite(entry.logprob), "bytes": list(data)}

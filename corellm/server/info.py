@@ -1,0 +1,106 @@
+"""The routes that generate nothing."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import prometheus_client
+from fastapi import APIRouter, Response
+from prometheus_client.metrics_core import Metric as Family
+
+from corellm import __version__
+from corellm.metrics import Counter, Gauge, Histogram, Metric, Vector
+from corellm.server.bodies import Detokenize, Tokenize
+from corellm.server.chat import Parsers, chat_format
+from corellm.server.choices import token_text
+from corellm.server.errors import ApiError, json_response
+from corellm.server.service import Service
+
+
+def routes(service: Service, parsers: Parsers) -> APIRouter:
+    router, front = APIRouter(), service.front
+    length = min(front.facts.max_model_len, front.facts.pool_tokens + 1)
+
+    def card(name: str) -> dict[str, Any]:
+        parent = None if name in service.base_names else service.base_names[0]
+        about = {"id": name, "object": "model", "created": service.started, "owned_by": "corellm"}
+        return about | {"parent": parent, "max_model_len": length}
+
+    @router.get("/health")
+    async def health() -> Response:
+        service.client.check()
+        return Response()
+
+    @router.get("/version")
+    async def version() -> dict[str, str]:
+        return {"version": __version__}
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [*map(card, service.models())]})
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        service.keywords_for(name)
+        return json_response(card(name or service.base_names[0]))
+
+    # These wait, or take long, so they are plain functions, which FastAPI runs on threads.
+    @router.get("/metrics")
+    def metrics() -> Response:
+        families = _Families(service.client.metrics(), service)
+        text = prometheus_client.generate_latest(families)  # type: ignore[arg-type]
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+    @router.post("/tokenize")
+    def tokenize(body: Tokenize) -> Response:
+        service.keywords_for(body.model)
+        tokenizer = front.intake.tokenizer("/tokenize")
+        if (body.prompt is None) == (body.messages is None):
+            raise ApiError(400, "Give either prompt or messages.", "prompt")
+        text = body.prompt
+        if text is None:
+            text = chat_format(service, parsers, body).render(tokenizer, body.messages)
+        special = body.add_special_tokens
+        tokens = tokenizer.encode(text, body.messages is None if special is None else special)
+        found: dict[str, Any] = {"count": len(tokens), "max_model_len": length, "tokens": tokens}
+        if body.return_token_strs:
+            found["token_strs"] = [token_text(tokenizer.token_bytes(token)) for token in tokens]
+        return json_response(found)
+
+    @router.post("/detokenize")
+    def detokenize(body: Detokenize) -> Response:
+        service.keywords_for(body.model)
+        front.intake.check_ids("tokens", body.tokens)
+        return json_response(
+            {"prompt": front.intake.tokenizer("/detokenize").hf.decode(body.tokens)}
+        )
+
+    return router
+
+
+class _Families:
+    """`get_metrics()` in the shape that prometheus_client prints."""
+
+    def __init__(self, metrics: Sequence[Metric], service: Service) -> None:
+        self._metrics, self._prefix = metrics, service.options.metrics_prefix
+        self._labels = {"model_name": service.base_names[0]}
+
+    def collect(self) -> Iterator[Family]:
+        families: dict[str, Family] = {}
+        for metric in self._metrics:
+            name = metric.name.replace("corellm:", f"{self._prefix}:", 1)
+            kind = {Gauge: "gauge", Histogram: "histogram"}.get(type(metric), "counter")
+            family = families.setdefault(name, Family(name, name.replace("_", " "), kind))
+            for suffix, labels, value in _samples(metric):
+                family.add_sample(name + suffix, self._labels | metric.labels | labels, value)
+        yield from families.values()
+
+
+def _samples(metric: Metric) -> list[tuple[str, dict[str, str], float]]:
+    if isinstance(metric, Histogram):
+        buckets = [("_bucket", {"le": bound}, count) for bound, count in metric.buckets.items()]
+        return [*buckets, ("_count", {}, metric.count), ("_sum", {}, metric.sum)]
+    if isinstance(metric, Vector):
+        return [("_total", {"position": str(i)}, value) for i, value in enumerate(metric.values)]
+    if isinstance(metric, Counter | Gauge):
+        return [("_total" if isinstance(metric, Counter) else "", {}, metric.value)]
+    return []

@@ -1,0 +1,54 @@
+"""The server's own options."""
+
+from dataclasses import dataclass
+
+from corellm._options import check_fields, option
+
+
+@dataclass
+class ServerOptions:
+    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 opens it to the network.")
+    port: int = option(8000, "The port to listen on. 0 picks a free one.", minimum=0)
+    api_key: list[str] | None = option(
+        None, "Keys, one of which every route but /health then needs. Also CORELLM_API_KEY."
+    )
+    served_model_name: list[str] | None = option(None, "Names for the model, in place of MODEL.")
+
+    enable_auto_tool_choice: bool = option(False, "Let the model decide whether to call a tool.")
+    tool_call_parser: str | None = option(None, "How the model writes calls: hermes, llama3_json.")
+    reasoning_parser: str | None = option(
+        None, "Return thoughts apart from answers: qwen3, deepseek_r1. none: there are no thoughts."
+    )
+
+    ssl_certfile: str | None = option(None, "A certificate, which turns TLS on.")
+    ssl_keyfile: str | None = option(None, "Its private key, if that is a file of its own.")
+    ssl_ca_certs: str | None = option(None, "Authorities for the clients' certificates.")
+    ssl_cert_reqs: int = option(0, "Client certificates: 0 ignored, 1 optional, 2 required.")
+    allowed_origins: list[str] | None = option(None, "Origins that browsers may call from (CORS).")
+    allowed_methods: list[str] | None = option(None, "The methods they may use. All by default.")
+    allowed_headers: list[str] | None = option(None, "The headers they may send. All by default.")
+    allow_credentials: bool = option(False, "Let those origins send cookies.")
+    root_path: str = option("", "The path under which a proxy serves this.")
+
+    max_body_bytes: int = option(8 * 2**20, "The largest request body.", minimum=1)
+    max_queued_sequences: int = option(
+        8192, "Past this many waiting and running sequences, answer 429.", minimum=1
+    )
+    shutdown_timeout: float = option(30, "Seconds for requests to end after SIGTERM.", minimum=0)
+    metrics_prefix: str = option("corellm", "vllm keeps existing dashboards working.")
+    disable_uvicorn_access_log: bool = option(False, "Log no line for each request.")
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.port > 65535:
+            raise ValueError(f"port must be at most 65535, got {self.port}.")
+        if self.api_key is not None and not all(key.strip() for key in self.api_key):
+            raise ValueError("api_key is empty. Give a key, or leave it out to need none.")
+        if self.enable_auto_tool_choice and not self.tool_call_parser:
+            raise ValueError("--enable-auto-tool-choice needs --tool-call-parser.")
+        if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
+            raise ValueError("The other --ssl options need --ssl-certfile.")
+        if self.ssl_cert_reqs not in (0, 1, 2):
+            raise ValueError(f"ssl_cert_reqs must be 0, 1 or 2, got {self.ssl_cert_reqs}.")
+        if not (self.metrics_prefix.isascii() and self.metrics_prefix.isidentifier()):
+            raise ValueError(f"metrics_prefix must be a plain name, got {self.metrics_prefix!r}.")

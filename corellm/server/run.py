@@ -1,0 +1,112 @@
+"""The server's process, from binding its port to its exit status."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import signal
+import socket
+import ssl
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import uvicorn
+
+from corellm.async_llm import AsyncLLM
+from corellm.config import EngineArgs
+from corellm.plugins.discovery import PluginSet
+from corellm.server.app import build_app
+from corellm.server.chat import Parsers
+from corellm.server.options import ServerOptions
+
+logger = logging.getLogger("corellm")
+
+
+def run(
+    args: EngineArgs, options: ServerOptions, plugins: PluginSet, plugin_options: Mapping[str, Any]
+) -> int:
+    Parsers(options, plugins)  # mistakes come out before the model loads
+    _check_certificates(options)
+    # uvicorn drains on these, and then raises them again for the handler that it found.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with _bind(options) as listener, AsyncLLM(args, separate_process=True) as llm:
+        with asyncio.Runner(loop_factory=_fastest_loop) as runner:
+            runner.run(_serve(llm, options, plugin_options, listener))
+        llm._client.check()
+    return 0
+
+
+def _fastest_loop() -> asyncio.AbstractEventLoop:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
+
+
+def _bind(options: ServerOptions) -> socket.socket:
+    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((options.host, options.port))
+    except OSError as error:
+        listener.close()
+        raise ValueError(f"Cannot listen on {options.host} port {options.port}: {error}") from None
+    if not options.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        logger.warning("Anyone who can reach %s may use this server. Set --api-key.", options.host)
+    return listener
+
+
+def _check_certificates(options: ServerOptions) -> None:
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        if options.ssl_certfile:
+            context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile)
+        if options.ssl_ca_certs:
+            context.load_verify_locations(options.ssl_ca_certs)
+    except OSError as error:
+        raise ValueError(f"Cannot load the files of the --ssl options: {error}") from None
+
+
+async def _serve(
+    llm: AsyncLLM,
+    options: ServerOptions,
+    plugin_options: Mapping[str, Any],
+    listener: socket.socket,
+) -> None:
+    config = uvicorn.Config(
+        await build_app(llm, options, plugin_options),
+        root_path=options.root_path,
+        ssl_certfile=options.ssl_certfile,
+        ssl_keyfile=options.ssl_keyfile,
+        ssl_ca_certs=options.ssl_ca_certs,
+        ssl_cert_reqs=options.ssl_cert_reqs,
+        access_log=not options.disable_uvicorn_access_log,
+        timeout_graceful_shutdown=options.shutdown_timeout,  # type: ignore[arg-type]
+        timeout_keep_alive=75,  # longer than clients keep a connection, so none is closed in use
+        server_header=False,
+    )
+    server = uvicorn.Server(config)
+    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    gc.freeze()  # or each full collection would stall every stream to scan torch's objects
+
+    async def watch() -> None:
+        while not server.started:
+            await asyncio.sleep(0.02)
+        host, port = listener.getsockname()[:2]
+        scheme, host = (
+            "https" if options.ssl_certfile else "http",
+            f"[{host}]" if ":" in host else host,
+        )
+        print(f"corellm is serving at {scheme}://{host}:{port}", file=sys.stderr, flush=True)
+        while not llm.errored:
+            await asyncio.sleep(0.2)
+        server.should_exit = True
+
+    watcher = asyncio.create_task(watch())
+    try:
+        await server.serve([listener])
+    finally:
+        watcher.cancel()

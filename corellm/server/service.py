@@ -1,0 +1,181 @@
+"""What the routes share: the engine, its model names, and the way from a request to an answer."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from corellm.async_llm import AsyncLLM
+from corellm.errors import EngineDeadError
+from corellm.frontend.client import Generation
+from corellm.frontend.intake import Prompt
+from corellm.inputs import random_uuid
+from corellm.outputs import RequestOutput
+from corellm.plugins.serving import ModelNames
+from corellm.sampling_params import RequestOutputKind, SamplingParams
+from corellm.server.bodies import Generate
+from corellm.server.errors import ApiError, as_api_error, json_response
+from corellm.server.options import ServerOptions
+
+MAX_SEQUENCES = 1024  # prompts times choices, in one request
+MAX_PROMPT_TOKENS = 2**22  # counted once for each choice
+
+
+class Service:
+    def __init__(self, llm: AsyncLLM, options: ServerOptions) -> None:
+        self.options, self.client, self.front = options, llm._client, llm._client.front
+        self.plugins = self.client.assets.plugins
+        self.base_names = tuple(options.served_model_name or [self.client.assets.checkpoint.name])
+        self.model_names: list[ModelNames] = []
+        self.started = int(time.time())
+        self.sequences = 0
+
+    def models(self) -> dict[str, Mapping[str, Any]]:
+        """Each name that `model` may take, and the keywords of `generate` that it stands for."""
+        models: dict[str, Mapping[str, Any]] = {name: {} for name in self.base_names}
+        for current in self.model_names:
+            models |= {name: value for name, value in current().items() if name not in models}
+        return models
+
+    def keywords_for(self, model: str | None) -> Mapping[str, Any]:
+        models = self.models()
+        if model and model not in models:
+            message = f"The model {model!r:.200} does not exist. Served: {', '.join(models)}."
+            raise ApiError(404, message, "model")
+        return models[model] if model else {}
+
+
+class Writer(Protocol):
+    """Puts one route's outputs in its format."""
+
+    id_prefix: str
+    kinds: tuple[str, str]
+    """The `object` of a whole answer, and of a chunk."""
+    counts_output: bool
+
+    def read_prompts(self) -> Sequence[Prompt]:
+        """Tokenize. This runs on another thread."""
+
+    def choices(self, index: int, output: RequestOutput) -> list[dict[str, Any]]:
+        """The choices for an output of the `index`th prompt: whole ones, or deltas."""
+
+
+class Answer(Response):
+    """Runs a request as it is sent, so that one scope holds it from its start to any end."""
+
+    def __init__(
+        self, service: Service, body: Generate, prompts: int, params: SamplingParams, writer: Writer
+    ) -> None:
+        super().__init__()
+        self._service, self._body, self._params, self._writer = service, body, params, writer
+        self._keywords = service.keywords_for(body.model)
+        self._choices = params.best_of or params.n
+        self._sequences = prompts * self._choices
+        self._check_body(min(MAX_SEQUENCES, service.options.max_queued_sequences))
+        kinds = RequestOutputKind
+        params.output_kind = kinds.DELTA if body.stream else kinds.FINAL_ONLY
+        self._id = f"{writer.id_prefix}-{body.request_id or random_uuid()}"
+        self._head = {
+            "id": self._id,
+            "object": writer.kinds[body.stream],
+            "created": int(time.time()),
+            "model": body.model or service.base_names[0],
+        }
+        self._prompt_tokens = self._output_tokens = self._cached_tokens = 0
+
+    def _check_body(self, most: int) -> None:
+        body = self._body
+        if self._sequences > most:
+            message = f"Prompts times choices is {self._sequences}, over the limit of {most}."
+            raise ApiError(400, message, "n")
+        if body.stream_options is not None and not body.stream:
+            raise ApiError(400, "stream_options needs stream=true.", "stream_options")
+        if body.prompt_logprobs is not None and body.stream:
+            raise ApiError(400, "prompt_logprobs cannot be streamed.", "prompt_logprobs")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service = self._service
+        if service.sequences + self._sequences > service.options.max_queued_sequences:
+            message = f"The queue is full, at {service.sequences} sequences. Try again shortly."
+            raise ApiError(429, message, headers={"Retry-After": "1"})
+        service.sequences += self._sequences
+        generation = Generation(service.client)
+        work = asyncio.create_task(self._run(generation, scope, receive, send))
+        gone = asyncio.create_task(_disconnect(receive))
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            if work.done():
+                work.result()
+        finally:
+            work.cancel()
+            gone.cancel()
+            generation.close()
+            service.sequences -= self._sequences
+
+    async def _run(
+        self, generation: Generation, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        prompts = await asyncio.to_thread(self._writer.read_prompts)
+        if (size := self._choices * sum(len(p.token_ids) for p in prompts)) > MAX_PROMPT_TOKENS:
+            raise ApiError(400, f"Prompt tokens times choices is {size}, over {MAX_PROMPT_TOKENS}.")
+        # One request gets half of the slots at most, so that others need not wait for its end.
+        window = max(1, self._service.front.facts.max_num_seqs // 2)
+        await generation.start(self._id, prompts, self._params, self._keywords, window)
+        self._prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+        if self._body.stream:
+            await self._stream(generation, send)
+            return
+        choices = [choice async for some in self._choices_of(generation) for choice in some]
+        choices.sort(key=lambda choice: choice["index"])
+        whole = self._head | {"choices": choices, "usage": self._usage()}
+        await json_response(whole)(scope, receive, send)
+
+    async def _choices_of(self, generation: Generation) -> AsyncIterator[list[dict[str, Any]]]:
+        async for index, output in generation:
+            if output.error:
+                raise ApiError(422, output.error)
+            if self._writer.counts_output:
+                self._output_tokens += sum(len(each.token_ids) for each in output.outputs)
+            self._cached_tokens += output.num_cached_tokens if output.finished else 0
+            yield self._writer.choices(index, output)
+
+    async def _stream(self, generation: Generation, send: Send) -> None:
+        headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        options, last = self._body.stream_options, b""
+        usage: Callable[[], dict[str, Any]] = dict
+        if options is not None and options.include_usage and options.continuous_usage_stats:
+            usage = lambda: {"usage": self._usage()}  # noqa: E731
+        try:
+            async for choices in self._choices_of(generation):
+                # While a slow reader blocks this, its tokens gather into one later chunk.
+                if data := b"".join(
+                    _event(self._head | {"choices": [c]} | usage()) for c in choices
+                ):
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+            if options is not None and options.include_usage:
+                last = _event(self._head | {"choices": [], "usage": self._usage()})
+        except (ApiError, EngineDeadError) as error:
+            last = _event(as_api_error(error).body())
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+    def _usage(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._output_tokens,
+            "total_tokens": self._prompt_tokens + self._output_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+
+def _event(content: dict[str, Any]) -> bytes:
+    return b"data: %b\n\n" % json.dumps(content).encode()
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
