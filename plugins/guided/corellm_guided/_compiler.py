@@ -4,12 +4,14 @@ import importlib
 import threading
 from collections import Counter, OrderedDict
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from corellm_guided._backends import Backend, Grammar, UnsupportedError
+from corellm_guided._closing.shapes import Shapes
 from corellm_guided._constraint import Constraint
-from corellm_guided._sources import parse
+from corellm_guided._sources import is_ebnf, parse
 from corellm_guided._vocabulary import Vocabulary
 
 MAX_ENTRIES = 256
@@ -23,8 +25,10 @@ class Compiled:
     constraint: Constraint
     parsed: Any
     grammar: Grammar
-    endings: Any = field(default=None, repr=False)
-    """The search for a JSON document's ending, once a request has needed it."""
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return Shapes(self.grammar.enforced)
 
 
 class Compiler:
@@ -125,6 +129,7 @@ class Compiler:
 def _candidates(constraint: Constraint) -> list[str]:
     if constraint.backend != "auto":
         return [constraint.backend]
-    if constraint.kind == "json" or not constraint.fallback:
-        return ["llguidance"]
-    return ["llguidance", "xgrammar"]
+    order = ["llguidance", "xgrammar"]
+    if constraint.kind == "grammar" and is_ebnf(constraint.source):
+        order.reverse()  # llguidance would lex it greedily, and so lose some of its texts
+    return order if constraint.fallback and constraint.kind != "json" else order[:1]

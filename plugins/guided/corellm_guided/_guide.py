@@ -63,5 +63,5 @@ class Guide:
     def report(self, request: RequestView) -> None:
         """Bring the request's result fields up to date with its committed tokens."""
         if self.budget is not None:
-            output = request.token_ids[request.num_prompt_tokens :]
-            request.result_fields["forced_from_token"] = self.budget.forced_from(output)
+            produced = len(request.token_ids) - request.num_prompt_tokens
+            request.result_fields["forced_from_token"] = self.budget.commit(produced)

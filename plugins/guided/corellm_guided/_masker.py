@@ -118,7 +118,8 @@ class Masker:
         elif thinking is not None and guide.phase is not Phase.ANSWER:
             mask |= self._vocabulary.mask(set(thinking.openings(guide.phase)) - guide.ends)
         if guide.budget is not None:
-            guide.budget.restrict(one.output(depth), guide.phase, mask)
+            last = one.drafts[depth - 1] if depth else request.token_ids[-1]
+            guide.budget.restrict(guide, position, last, mask)
             guide.report(request)
 
     def _check_complete(self, one: Rows, depth: int, mask: Mask) -> None:

@@ -8,6 +8,7 @@ from corellm.outputs import CompletionOutput
 from corellm.plugins import PluginContext, RequestView
 from corellm.sampling_params import SamplingParams
 from corellm_guided._apply import warm_up
+from corellm_guided._closing.budget import Budget
 from corellm_guided._compiler import Compiled, Compiler
 from corellm_guided._constraint import constraint_of
 from corellm_guided._guide import Guide
@@ -46,7 +47,7 @@ class Runtime:
         guide = Guide(backend, backend.start(compiled.grammar), ends, request.num_prompt_tokens)
         self._allow_thought(guide, request, settings.thinking_budget)
         if settings.close_on_length:
-            pass  # CLOSING
+            guide.budget = Budget(guide, compiled.shapes, request.params.max_tokens or 0)
         request.result_fields.update(
             answer=None,
             parsed=None,

@@ -1,2 +1,38 @@
-def check_answer(compiled, answer, model):
-    return compiled.parsed.parse(answer)
+"""The last check of a finished answer, which takes nothing from its masks on trust."""
+
+import json
+from typing import Any
+
+from corellm_guided._compiler import Compiled
+from corellm_guided._regex.reading import matches
+from corellm_guided._schema.document import load_json
+from corellm_guided._tags import parts
+from corellm_guided._tags.reading import Tags
+
+
+def check_answer(compiled: Compiled, answer: str, given: Any = None) -> Any:
+    """Return the value of a JSON answer, or raise a ValueError if it breaks its constraint.
+
+    `given` is the request's `json`. If it is a pydantic class, the value is an instance.
+    """
+    kind, parsed = compiled.constraint.kind, compiled.parsed
+    if kind == "json":
+        value = load_json(answer, "The document")
+        parsed.check(value)
+        return given.model_validate_json(answer) if isinstance(given, type) else value
+    if isinstance(parsed, Tags) and parsed.part is not None:
+        parts.check(parsed.part, answer)
+    elif not _satisfies(compiled, answer):
+        raise ValueError(f"{answer!r:.200} does not match its {kind}.")
+    return None
+
+
+def _satisfies(compiled: Compiled, answer: str) -> bool:
+    constraint, backend = compiled.constraint, compiled.grammar.backend
+    if constraint.kind == "choice":
+        return answer in json.loads(constraint.source)
+    if constraint.kind == "regex":
+        return matches(constraint.source, answer, search=False)
+    tokens, matcher = backend.vocabulary.spell(answer.encode()), backend.start(compiled.grammar)
+    legal = tokens is not None and all(backend.accept(matcher, token) for token in tokens)
+    return legal and backend.is_complete(matcher)

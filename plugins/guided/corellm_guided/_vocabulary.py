@@ -45,6 +45,22 @@ class Vocabulary:
         return ids
 
     @cached_property
+    def unquoted(self) -> Mask:
+        """The tokens that cannot end a JSON string."""
+        return self.mask(
+            token for token, text in enumerate(self.tokens) if text and b'"' not in text
+        )
+
+    @cached_property
+    def plain(self) -> Mask:
+        """Those of them that are whole characters, with no escape."""
+        texts = enumerate(self.tokens)
+        whole = (t for t, text in texts if text.decode(errors="ignore").encode() == text)
+        return self.unquoted & self.mask(
+            token for token in whole if b"\\" not in self.tokens[token]
+        )
+
+    @cached_property
     def _prefixes(self) -> set[bytes]:
         return {text[:end] for text in self.ids for end in range(1, len(text) + 1)}
 
@@ -70,6 +86,10 @@ class Vocabulary:
             tokens.append(token)
         return tokens[::-1]
 
+    def quick_spelling(self, text: bytes) -> list[int] | None:
+        """One token for the text if there is one, which is what most short texts have."""
+        return self.ids[text][:1] if text in self.ids else self.spell(text)
+
     def text(self, tokens: Iterable[int]) -> bytes:
         return b"".join([self.tokens[token] for token in tokens])
 
@@ -84,4 +104,11 @@ def allows(mask: Mask, token: int) -> bool:
 
 
 def allowed(mask: Mask) -> list[int]:
-    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+    words = np.flatnonzero(mask)
+    bits = np.flatnonzero(np.unpackbits(mask[words].view(np.uint8), bitorder="little"))
+    return (words[bits >> 5] * 32 + (bits & 31)).tolist()
+
+
+def first_allowed(mask: Mask) -> int | None:
+    word = int((mask != 0).argmax())
+    return 32 * word + allowed(mask[word : word + 1])[0] if mask[word] else None

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from corellm_guided._constraint import Constraint
-from corellm_guided._schema.document import Gap, Schema
+from corellm_guided._schema.document import Gap
 from corellm_guided._vocabulary import Mask, Vocabulary
 
 Matcher = Any
@@ -38,8 +40,8 @@ class Backend(ABC):
         self.vocabulary, self.timeout = vocabulary, timeout
 
     @abstractmethod
-    def compile(self, constraint: Constraint, parsed: Schema | Any) -> Grammar:
-        """Compile, on any thread. `parsed` is the constraint's checked form."""
+    def compile(self, constraint: Constraint, parsed: Any) -> Grammar:
+        """Compile, on any thread. `parsed` is what `_sources.parse` made of the constraint."""
 
     @abstractmethod
     def start(self, grammar: Grammar) -> Matcher:
@@ -53,8 +55,20 @@ class Backend(ABC):
     def rollback(self, matcher: Matcher, count: int) -> None: ...
 
     @abstractmethod
+    def is_complete(self, matcher: Matcher) -> bool: ...
+
+    @abstractmethod
     def fill(self, jobs: list[tuple[Matcher, int]], masks: Mask) -> None:
         """Write each matcher's next tokens to its row of `masks`."""
+
+    def accept_all(self, matcher: Matcher, tokens: list[int]) -> bool:
+        """Advance by all of `tokens`, or by none."""
+        for count, token in enumerate(tokens):
+            if not self.accept(matcher, token):
+                if count:
+                    self.rollback(matcher, count)
+                return False
+        return True
 
     def accept_each(self, jobs: list[tuple[Matcher, int]]) -> Sequence[bool]:
         """Advance many matchers by a token each. One that refuses is of no further use."""
@@ -63,3 +77,8 @@ class Backend(ABC):
     def failure(self, matcher: Matcher) -> str:
         """Why a matcher gave up, if it has. Its mask then has the `end` bit."""
         return ""
+
+    def next_mask(self, matcher: Matcher) -> Mask:
+        masks = np.zeros((1, self.vocabulary.words), np.int32)
+        self.fill([(matcher, 0)], masks)
+        return masks[0]

@@ -1,19 +1,308 @@
+"""A user's schema: checked, put into one dialect, and able to judge a finished document."""
+
 import json
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
 import jsonschema
+import referencing.jsonschema
+from jsonschema.exceptions import best_match
+from jsonschema_specifications import REGISTRY
+from referencing.exceptions import Unresolvable
+
+from corellm_guided._regex.reading import read
+from corellm_guided._schema import validation
+from corellm_guided._schema.formats import CHECKED_ONLY, FORMATS
+
+MAX_DEPTH = 128
+MAX_NODES = 20_000
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+AT = "$at"
+"""The key under which a node keeps its place in the user's schema."""
+Node = Any
+"""A schema of draft 2020-12, without annotations, whose references all point into one `$defs`."""
+
+_IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas")
+_ONE = (
+    *("not", "if", "then", "else", "items", "additionalItems", "unevaluatedItems", "contains"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+)
+_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
+_MAPS = ("properties", "patternProperties", "dependentSchemas")
+_COUNTS = [end + what for end in ("min", "max") for what in ("Length", "Items", "Properties")]
+_BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
+_RIDERS = {"then": "if", "else": "if", "additionalItems": "items"}
 
 
 class Gap(NamedTuple):
+    """A keyword that masks do not enforce."""
+
     keyword: str
     path: str
 
+    def __str__(self) -> str:
+        return f"{self.keyword!r} at {self.path}"
+
+
+def load_json(text: str, name: str) -> Any:
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is not a JSON value")
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except ValueError as error:
+        raise ValueError(f"{name} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise ValueError(f"{name} is nested too deeply.") from None
+
 
 class Schema:
-    def __init__(self, source: str) -> None:
-        self.root = json.loads(source)
-        self._validator = jsonschema.Draft202012Validator(self.root)
+    def __init__(self, given: Any, closed_objects: bool = False, path: str = "#") -> None:
+        """With `closed_objects`, masks allow an object only the properties that it lists."""
+        self.path = path
+        standard = _standard_of(given)
+        dialect = validation.dialect_for(standard)
+        reader = _Reader(given, standard, path, closed_objects)
+        self.root: Node = reader.root
+        self.defs: dict[str, Node] = reader.defs
+        self.old_spellings = reader.old_spellings
+        _refuse_loops(self)
+        if isinstance(given, dict):  # or a $ref to the root would switch to the standard class
+            given = {key: value for key, value in given.items() if key != "$schema"}
+        self._validator = validation.validator(dialect, given)
+        self._for_nodes = validation.validator(validation.dialect_for(None), {"$defs": self.defs})
 
-    def parse(self, text: str) -> object:
-        value = json.loads(text)
-        self._validator.validate(value)
-        return value
+    def follow(self, reference: str) -> Node:
+        return self.defs[reference.removeprefix("#/$defs/")]
+
+    def admits(self, node: Node, value: Any) -> bool:
+        return self._for_nodes.evolve(schema=node).is_valid(value)
+
+    def check(self, value: Any) -> None:
+        """Raise a ValueError unless `value` satisfies the schema as it was given."""
+        try:
+            error = best_match(self._validator.iter_errors(value))
+        except RecursionError:
+            raise ValueError("The document is nested too deeply to be checked.") from None
+        if error is not None:
+            raise ValueError(
+                f"The document breaks {error.validator!r} at {error.json_path}: "
+                f"{error.message:.300}."
+            )
+
+
+def _standard_of(schema: Any) -> Any:
+    uri = schema.get("$schema") if isinstance(schema, dict) else None
+    if not isinstance(uri, str):
+        return None
+    if "draft-03" in uri:
+        raise ValueError("The schema is of draft 3. Drafts 4 to 2020-12 are supported.")
+    names = {"draft-04": "4", "draft-06": "6", "draft-07": "7", "2019-09": "201909"}
+    number = next((number for name, number in names.items() if name in uri), None)
+    return number and getattr(jsonschema, f"Draft{number}Validator")
+
+
+class _Reader:
+    """Checks every keyword that can apply to a document, and builds the nodes."""
+
+    def __init__(self, given: Any, standard: Any, path: str, closed_objects: bool) -> None:
+        self._keywords = validation.dialect_for(standard).VALIDATORS
+        self._ref_stands_alone = standard not in (None, jsonschema.Draft201909Validator)
+        self._closed_objects = closed_objects
+        self._paths: dict[int, str] = {}
+        self._index(given, path, 0)
+        self._names: dict[tuple[int, bool], str] = {}
+        self._pending: list[tuple[str, Any, Any, str, bool]] = []
+        self._count = 0
+        self.defs: dict[str, Node] = {}
+        self.old_spellings: set[str] = set()
+        """The paths of the nodes that use `dependencies`."""
+
+        uri = (standard or jsonschema.Draft202012Validator).META_SCHEMA["$schema"]
+        self._specification = referencing.jsonschema.specification_with(uri)
+        try:
+            resolver = REGISTRY.resolver_with_root(self._specification.create_resource(given))
+        except (AttributeError, TypeError):
+            _refuse(path, "it must be an object or a boolean, and its id a string")
+        self.root = self._node(given, resolver, path, False)
+        while self._pending:  # a queue, since a chain of references may be long
+            name, target, resolver, path, partial = self._pending.pop()
+            self.defs[name] = self._node(target, resolver, path, partial)
+
+    def _index(self, value: Any, path: str, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            _refuse(f"{path:.200}", f"it is nested more than {MAX_DEPTH} levels deep")
+        if isinstance(value, dict | list):
+            self._paths[id(value)] = path
+            for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+                if isinstance(child, dict | list):
+                    step = str(key).replace("~", "~0").replace("/", "~1")
+                    self._index(child, f"{path}/{step}", depth + 1)
+
+    def _node(self, given: Any, resolver: Any, path: str, partial: bool) -> Node:
+        """A `partial` schema describes its value together with others."""
+        if isinstance(given, bool):
+            return given
+        if not isinstance(given, dict):
+            _refuse(path, f"a schema must be an object or a boolean, got {given!r:.80}")
+        self._count += 1
+        if self._count > MAX_NODES:
+            _refuse(path, f"there are more than {MAX_NODES} subschemas")
+        path = self._paths.get(id(given), path)
+        active = self._active(given, path)
+        combines = any(key in active for key in (*_IN_PLACE, "$ref", "dependencies"))
+        shares = partial or "properties" in active or "allOf" in active
+
+        def child(value: Any, key: str) -> Node:
+            inner = resolver
+            if isinstance(value, dict) and isinstance(value.get("$id", value.get("id")), str):
+                inner = resolver.in_subresource(self._specification.create_resource(value))
+            conditional = key in _IN_PLACE[3:]
+            return self._node(
+                value, inner, f"{path}/{key}", conditional or (shares and key in _IN_PLACE)
+            )
+
+        node = {AT: path}
+        for key, value in active.items():
+            if key == "$ref":
+                node[key] = self._reference(value, resolver, path, shares)
+            else:
+                node |= self._keyword(key, value, active, path, child)
+        for exclusive, inclusive in _BOUNDS.items():
+            if given.get(exclusive) is True and inclusive in node:
+                node[exclusive] = node.pop(inclusive)
+        if self._closed_objects and not partial and not combines:
+            _close(node)
+        return node if len(node) > 1 else True
+
+    def _active(self, given: dict[str, Any], path: str) -> dict[str, Any]:
+        if "$ref" in given and self._ref_stands_alone:
+            return {"$ref": given["$ref"]}
+        for key in ("$id", "$anchor"):
+            if not isinstance(given.get(key, ""), str):
+                _refuse(path, f"{key} must be a string")
+        riders = _RIDERS | dict.fromkeys(("minContains", "maxContains"), "contains")
+        return {
+            key: value
+            for key, value in given.items()
+            if (owner := riders.get(key, key)) in self._keywords and owner in given
+        }
+
+    def _keyword(
+        self, key: str, value: Any, given: Any, path: str, child: Callable[[Any, str], Node]
+    ) -> dict[str, Any]:
+        """One keyword, in the spelling of 2020-12."""
+        tuple_items = isinstance(given.get("items"), list)
+        if key == "additionalItems":
+            return {"items": child(value, key)} if tuple_items else {}
+        if key == "items" and tuple_items:
+            return {"prefixItems": [child(item, key) for item in value]}
+        if problem := _problem(key, value):
+            _refuse(path, f"{key} must be {problem}, got {value!r:.80}")
+        if key == "dependencies":
+            self.old_spellings.add(path)
+            lists = {name: rule for name, rule in value.items() if isinstance(rule, list)}
+            rest = {name: rule for name, rule in value.items() if name not in lists}
+            return self._keyword("dependentRequired", lists, given, path, child) | self._keyword(
+                "dependentSchemas", rest, given, path, child
+            )
+        for pattern in [value] if key == "pattern" else value if key == "patternProperties" else ():
+            try:
+                read(pattern, search=True)
+            except ValueError as error:
+                _refuse(path, f"in {key}, {error}")
+        if key in _ONE:
+            return {key: child(value, key)}
+        if key in _LISTS:
+            return {key: [child(item, key) for item in value]}
+        if key in _MAPS:
+            return {key: {name: child(item, key) for name, item in value.items()}} if value else {}
+        if key == "const":
+            return {"const": value}
+        says_nothing = value is False or (value in ({}, []) and key != "enum")
+        unknown_format = key == "format" and value not in FORMATS and value not in CHECKED_ONLY
+        if says_nothing or unknown_format or (key in _BOUNDS and value is True):
+            return {}
+        return {key: int(value) if key in _COUNTS else value}
+
+    def _reference(self, reference: Any, resolver: Any, path: str, partial: bool) -> str:
+        if not isinstance(reference, str):
+            _refuse(path, f"$ref must be a string, got {reference!r:.80}")
+        try:
+            found = resolver.lookup(reference)
+        except (Unresolvable, ValueError, TypeError, AttributeError, LookupError):
+            remote = "" if reference.startswith("#") else ". Other documents are never fetched"
+            _refuse(path, f"$ref {reference!r:.200} points to nothing in the schema{remote}")
+        key = id(found.contents), partial and self._closed_objects
+        if key not in self._names:
+            self._names[key] = name = f"d{len(self._names)}"
+            self._pending.append((name, found.contents, found.resolver, reference, partial))
+        return f"#/$defs/{self._names[key]}"
+
+
+def _problem(key: str, value: Any) -> str:
+    """What `value` should have been, if it cannot be the value of `key`."""
+
+    def names(items: Any) -> bool:
+        return isinstance(items, list) and all(isinstance(item, str) for item in items)
+
+    number = type(value) is int or (type(value) is float and abs(value) != float("inf"))
+    if key in _COUNTS or key in ("minContains", "maxContains"):
+        return "" if number and value >= 0 and value == int(value) else "an integer of at least 0"
+    if key in ("minimum", "maximum", *_BOUNDS):
+        return "" if number or (key in _BOUNDS and isinstance(value, bool)) else "a number"
+    if key == "multipleOf":
+        return "" if number and value > 0 else "a number above 0"
+    if key == "type":
+        types = value if isinstance(value, list) and value else [value]
+        return "" if all(name in TYPES for name in types) else f"among {', '.join(TYPES)}"
+    if key == "required":
+        return "" if names(value) else "a list of property names"
+    if key == "dependentRequired":
+        fine = isinstance(value, dict) and all(map(names, value.values()))
+        return "" if fine else "an object of lists of property names"
+    if key in (*_MAPS, "dependencies"):
+        return "" if isinstance(value, dict) else "an object"
+    if key in (*_LISTS, "enum"):
+        return (
+            ""
+            if isinstance(value, list) and (value or key == "prefixItems")
+            else "a non-empty list"
+        )
+    if key in ("pattern", "format"):
+        return "" if isinstance(value, str) else "a string"
+    return "True or False" if key == "uniqueItems" and not isinstance(value, bool) else ""
+
+
+def _close(node: dict[str, Any]) -> None:
+    if ("properties" in node or "patternProperties" in node) and "additionalProperties" not in node:
+        listed = node.get("properties", {})
+        node["properties"] = listed | {k: True for k in node.get("required", ()) if k not in listed}
+        node["additionalProperties"] = False
+
+
+def _refuse_loops(schema: Schema) -> None:
+    """A schema that refers to itself without entering a value can never be evaluated."""
+    cleared: set[int] = set()
+
+    def visit(node: Node, trail: tuple[int, ...]) -> None:
+        if isinstance(node, bool) or id(node) in cleared:
+            return
+        if id(node) in trail:
+            _refuse(node[AT], "its references lead back to it without entering a value")
+        if len(trail) > MAX_DEPTH:
+            _refuse(node[AT], f"its references are chained more than {MAX_DEPTH} deep")
+        inner = [schema.follow(node["$ref"])] if "$ref" in node else []
+        for key in _IN_PLACE:
+            value = node.get(key, True)
+            inner += value if key in _LISTS and key in node else [value] if key in _ONE else []
+        for other in [*inner, *node.get("dependentSchemas", {}).values()]:
+            visit(other, (*trail, id(node)))
+        cleared.add(id(node))
+
+    for node in schema.defs.values():
+        visit(node, ())
+
+
+def _refuse(path: str, reason: str) -> NoReturn:
+    raise ValueError(f"Bad schema at {path}: {reason}.")

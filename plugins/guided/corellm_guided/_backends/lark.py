@@ -1,0 +1,102 @@
+"""Writes constraints in llguidance's dialect of Lark."""
+
+import json
+from typing import Any
+
+from corellm_guided._backends import UnsupportedError
+from corellm_guided._backends.llguidance_json import enforceable
+from corellm_guided._regex import tree
+from corellm_guided._schema.document import Gap
+from corellm_guided._tags.parts import Chain, Either, Free, Json, Loop, Part, Pattern, Text
+
+
+def terminal(language: tree.Tree) -> str:
+    pattern = tree.spell(language)
+    return f"/{pattern}/" if pattern else '""'
+
+
+def json_rule(schema: dict[str, Any], whitespace: tree.Tree) -> str:
+    spaces = tree.spell(whitespace)
+    options = {"whitespace_pattern": spaces} if spaces else {"whitespace_flexible": False}
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+
+
+class TagRules:
+    """The grammar of a structural tag.
+
+    llguidance's lexer takes the longest match and never goes back. So regular parts that touch
+    become one lexeme, and free text is a lazy one, which ends at its marker.
+    """
+
+    def __init__(self, part: Part, whitespace: tree.Tree) -> None:
+        self._whitespace = whitespace
+        self._rules: list[str] = []
+        self._names: dict[Json | Free, str] = {}
+        self.gaps: list[Gap] = []
+        self.lark = "\n".join([f"start: {self._expression(part)}", *self._rules])
+
+    def _expression(self, part: Part) -> str:
+        if (regular := _regular(part)) is not None:
+            return terminal(regular)
+        if isinstance(part, Loop):
+            return f"({self._expression(part.part)})*"
+        if isinstance(part, Either):
+            if len({_opens_freely(one) for one in part.parts}) > 1:
+                raise UnsupportedError("cannot choose between free text and fixed text.")
+            return f"({' | '.join(map(self._expression, part.parts))})"
+        if isinstance(part, Chain):
+            pieces: list[str] = []
+            run: tree.Tree = tree.EMPTY
+            for one in _flat(part):
+                if (regular := _regular(one)) is not None:
+                    run = tree.seq(run, regular)
+                else:
+                    pieces += [terminal(run), self._expression(one)]
+                    run = tree.EMPTY
+            return " ".join(piece for piece in [*pieces, terminal(run)] if piece != '""')
+        assert isinstance(part, Json | Free)
+        if part not in self._names:
+            self._names[part] = name = f"part{len(self._names)}"
+            self._rules.append(self._rule(name, part))
+        return self._names[part]
+
+    def _rule(self, name: str, part: Json | Free) -> str:
+        if isinstance(part, Json):
+            lowered = enforceable(part.schema)
+            self.gaps += lowered.gaps
+            return f"{name}: {json_rule(lowered.schema, self._whitespace)}"
+        text = terminal(tree.ANY_TEXT)
+        if part.excludes:
+            banned = tree.alt(*map(tree.literal, part.excludes))
+            text += f" & ~{terminal(tree.seq(tree.ANY_TEXT, banned, tree.ANY_TEXT))}"
+        lazy, marker = ("[lazy]", terminal(tree.literal(part.marker))) if part.marker else ("", "")
+        return f"{name}{lazy}: {name.upper()} {marker}\n{name.upper()}: {text}"
+
+
+def _flat(part: Part) -> list[Part]:
+    return (
+        [one for inner in part.parts for one in _flat(inner)] if isinstance(part, Chain) else [part]
+    )
+
+
+def _opens_freely(part: Part) -> bool:
+    first = next((one for one in _flat(part) if one != Text("")), None)
+    if isinstance(first, Either):
+        return any(map(_opens_freely, first.parts))
+    return _opens_freely(first.part) if isinstance(first, Loop) else isinstance(first, Free)
+
+
+def _regular(part: Part) -> tree.Tree | None:
+    if isinstance(part, Text):
+        return tree.literal(part.value)
+    if isinstance(part, Pattern):
+        return part.tree
+    if isinstance(part, Json | Free):
+        return None
+    inner = [_regular(one) for one in ([part.part] if isinstance(part, Loop) else part.parts)]
+    trees = [one for one in inner if one is not None]
+    if len(trees) < len(inner):
+        return None
+    if isinstance(part, Loop):
+        return tree.repeat(trees[0], 0, None)
+    return tree.seq(*trees) if isinstance(part, Chain) else tree.alt(*trees)

@@ -1,0 +1,96 @@
+"""outlines-core: one regex, compiled to a table of every state's tokens."""
+
+import json
+import pickle
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from outlines_core import Index
+
+from corellm_guided._backends import Backend, Grammar, UnsupportedError
+from corellm_guided._backends.llguidance_json import enforceable
+from corellm_guided._constraint import Constraint
+from corellm_guided._regex import tree
+from corellm_guided._schema.document import Schema
+from corellm_guided._schema.lowering import Abilities, lower
+from corellm_guided._sources import whitespace_tree
+from corellm_guided._vocabulary import Mask
+
+# It pastes a pattern between quotes as it is.
+_ABILITIES = Abilities(
+    frozenset({"maxLength"}), spell=lambda pattern: tree.spell(tree.inside_quotes(pattern))
+)
+_BUILDER = Path(__file__).with_name("outlines_builder.py")
+_MAX_KEPT_MASKS = 1024
+
+
+@dataclass
+class _Table:
+    index: Index
+    masks: dict[int, Mask] = field(default_factory=dict)
+
+
+@dataclass
+class _Walk:
+    table: _Table
+    states: list[int]
+
+
+class Outlines(Backend):
+    name = "outlines"
+
+    def compile(self, constraint: Constraint, parsed: Any) -> Grammar:
+        if constraint.kind in ("grammar", "structural_tag"):
+            raise UnsupportedError(f"does not support {constraint.kind}. Use another backend.")
+        if not isinstance(parsed, Schema):
+            return self._build({"regex": tree.spell(parsed)})
+        enforceable(parsed)  # it finds the schemas that nothing satisfies
+        lowered = lower(parsed, _ABILITIES)
+        whitespace = tree.spell(whitespace_tree(constraint))
+        grammar = self._build({"schema": json.dumps(lowered.schema), "whitespace": whitespace})
+        grammar.gaps, grammar.enforced = lowered.gaps, lowered.schema
+        return grammar
+
+    def _build(self, job: dict[str, Any]) -> Grammar:
+        """In a process of its own: a table can take minutes and gigabytes, with the GIL held."""
+        job |= {"tokens": self.vocabulary.ids, "end": self.vocabulary.end}
+        command = [sys.executable, "-P", str(_BUILDER)]
+        try:
+            done = subprocess.run(
+                command, input=pickle.dumps(job), capture_output=True, timeout=self.timeout
+            )
+        except subprocess.TimeoutExpired:
+            raise UnsupportedError(f"did not compile it within {self.timeout} s.") from None
+        if done.returncode:
+            lines = done.stderr.decode(errors="replace").strip().splitlines() or ["out of memory"]
+            raise UnsupportedError(f"cannot compile the constraint: {lines[0]:.300}")
+        size = 3 * len(done.stdout) + _MAX_KEPT_MASKS * 4 * self.vocabulary.words
+        return Grammar(self, _Table(pickle.loads(done.stdout)), size=size)
+
+    def start(self, grammar: Grammar) -> _Walk:
+        return _Walk(grammar.compiled, [grammar.compiled.index.get_initial_state()])
+
+    def accept(self, matcher: _Walk, token: int) -> bool:
+        state = matcher.table.index.get_next_state(matcher.states[-1], token)
+        if state is not None:
+            matcher.states.append(state)
+        return state is not None
+
+    def rollback(self, matcher: _Walk, count: int) -> None:
+        del matcher.states[len(matcher.states) - count :]
+
+    def is_complete(self, matcher: _Walk) -> bool:
+        return matcher.table.index.is_final_state(matcher.states[-1])
+
+    def fill(self, jobs: list[tuple[_Walk, int]], masks: Mask) -> None:
+        for walk, row in jobs:
+            table, state = walk.table, walk.states[-1]
+            mask = table.masks.get(state)
+            if mask is None:
+                mask = self.vocabulary.mask(table.index.get_allowed_tokens(state) or ())
+                if len(table.masks) < _MAX_KEPT_MASKS:
+                    table.masks[state] = mask
+            masks[row] = mask

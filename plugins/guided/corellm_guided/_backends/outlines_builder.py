@@ -1,0 +1,31 @@
+"""A script that reads a pickled job, and writes outlines-core's pickled table for it."""
+
+import contextlib
+import pickle
+import resource
+import sys
+
+from outlines_core import Index, Vocabulary
+from outlines_core.json_schema import build_regex_from_schema
+
+MAX_MEMORY = 2 * 2**30
+
+
+def main() -> None:
+    with contextlib.suppress(ValueError):  # there is a lower limit already
+        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
+    job = pickle.load(sys.stdin.buffer)
+    try:
+        regex = (
+            job["regex"]
+            if "regex" in job
+            else build_regex_from_schema(job["schema"], job["whitespace"])
+        )
+        index = Index(regex, Vocabulary(job["end"], job["tokens"]))
+    except (TypeError, ValueError) as error:
+        sys.exit(str(error))
+    pickle.dump(index, sys.stdout.buffer)
+
+
+if __name__ == "__main__":
+    main()

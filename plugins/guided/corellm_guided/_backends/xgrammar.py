@@ -1,0 +1,139 @@
+"""xgrammar: a parser over bytes with precomputed masks. It is slow to compile and fast to run."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import xgrammar
+from xgrammar import GrammarMatcher
+
+from corellm_guided._backends import Backend, Grammar, UnsupportedError
+from corellm_guided._backends.llguidance_json import enforceable
+from corellm_guided._constraint import Constraint
+from corellm_guided._regex import tree
+from corellm_guided._schema.document import Gap, Schema
+from corellm_guided._schema.lowering import BOUNDS, Abilities, Lowered, lower
+from corellm_guided._sources import GrammarText, whitespace_tree
+from corellm_guided._tags.reading import Tags
+from corellm_guided._vocabulary import Mask, Vocabulary
+
+# Its own minLength and maxLength ban escapes and let a raw tab in, so lengths become patterns.
+_ABILITIES = Abilities(frozenset({*BOUNDS, "prefixItems"}))
+_ROWS_PER_THREAD = 32  # it starts its threads anew for each batch, which few masks do not repay
+_LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+: (Check failed: .*? is false: )?")
+
+
+class XGrammar(Backend):
+    name = "xgrammar"
+
+    def __init__(self, vocabulary: Vocabulary, timeout: float) -> None:
+        super().__init__(vocabulary, timeout)
+        tokens = [*vocabulary.tokens, b"<end>"]
+        info = xgrammar.TokenizerInfo(tokens, stop_token_ids=[vocabulary.end])
+        threads = min(8, os.cpu_count() or 1)
+        self._compiler = xgrammar.GrammarCompiler(info, max_threads=threads, cache_enabled=False)
+        self._batchers = [xgrammar.BatchGrammarMatcher(n + 1) for n in range(threads)]
+
+    def compile(self, constraint: Constraint, parsed: Any) -> Grammar:
+        gaps: list[Gap] = []
+        enforced = None
+        try:
+            if isinstance(parsed, Schema):
+                lowered = _lower(parsed)
+                gaps, enforced = lowered.gaps, lowered.schema
+                compiled = self._compile_schema(constraint, enforced)
+            elif isinstance(parsed, Tags):
+                tag = {"type": "structural_tag", "format": _format(parsed.format, constraint, gaps)}
+                if gaps and parsed.part is None:
+                    raise UnsupportedError(f"can neither enforce nor check {gaps[0]} in this tag.")
+                compiled = self._compiler.compile_structural_tag(json.dumps(tag))
+            elif not isinstance(parsed, GrammarText):
+                compiled = self._compiler.compile_grammar(f"root ::= {_ebnf(parsed)}")
+            elif parsed.is_lark:
+                compiled = self._compiler.compile_lark(parsed.text)
+            else:
+                compiled = self._compiler.compile_grammar(parsed.text)
+        except RuntimeError as error:
+            reason = _LOG_PREFIX.sub("", str(error)).strip().partition("\n")[0]
+            raise UnsupportedError(f"cannot compile the {constraint.kind}: {reason:.300}") from None
+        return Grammar(self, compiled, gaps, enforced, compiled.memory_size_bytes)
+
+    def _compile_schema(self, constraint: Constraint, schema: dict[str, Any]) -> Any:
+        most = _most_whitespace(constraint)
+        return self._compiler.compile_json_schema(
+            json.dumps(schema),
+            any_whitespace=most != 0,
+            separators=(",", ":"),
+            strict_mode=False,
+            max_whitespace_cnt=most or None,
+        )
+
+    def start(self, grammar: Grammar) -> GrammarMatcher:
+        return GrammarMatcher(grammar.compiled)
+
+    def accept(self, matcher: GrammarMatcher, token: int) -> bool:
+        return matcher.accept_token(token)
+
+    def accept_each(self, jobs: list[tuple[GrammarMatcher, int]]) -> Sequence[bool]:
+        matchers, tokens = map(list, zip(*jobs, strict=True))
+        return xgrammar.BatchGrammarMatcher.batch_accept_token(matchers, tokens)
+
+    def rollback(self, matcher: GrammarMatcher, count: int) -> None:
+        matcher.rollback(count)
+
+    def is_complete(self, matcher: GrammarMatcher) -> bool:
+        return matcher.is_completed()
+
+    def fill(self, jobs: list[tuple[GrammarMatcher, int]], masks: Mask) -> None:
+        matchers, rows = map(list, zip(*jobs, strict=True))
+        batcher = self._batchers[min(len(jobs) // _ROWS_PER_THREAD, len(self._batchers) - 1)]
+        batcher.batch_fill_next_token_bitmask(matchers, masks, rows)
+
+
+def _lower(schema: Schema) -> Lowered:
+    enforceable(schema)  # it finds the schemas that nothing satisfies
+    return lower(schema, _ABILITIES)
+
+
+def _most_whitespace(constraint: Constraint) -> int | None:
+    allowed = whitespace_tree(constraint)
+    if allowed == tree.EMPTY:
+        return 0
+    most = tree.lengths(allowed)[1]
+    inner = allowed
+    while isinstance(inner, tree.Repeat) and inner.least <= 1:
+        inner = inner.item
+    if not isinstance(inner, tree.Chars) or not all(char in inner for char in " \t\n\r"):
+        raise UnsupportedError(r"takes a whitespace_pattern only in the form \s{0,N}.")
+    return None if most == float("inf") else int(most)
+
+
+def _format(part: Any, constraint: Constraint, gaps: list[Gap]) -> Any:
+    if isinstance(part, list):
+        return [_format(inner, constraint, gaps) for inner in part]
+    if isinstance(part, Schema):
+        lowered = _lower(part)
+        gaps += lowered.gaps
+        return lowered.schema
+    if not isinstance(part, dict):
+        return part
+    result = {key: _format(value, constraint, gaps) for key, value in part.items()}
+    if "json_schema" in part and part.get("max_whitespace_cnt") is None:
+        most = _most_whitespace(constraint)
+        if most == 0:
+            raise UnsupportedError("cannot ban whitespace inside a structural tag.")
+        result["max_whitespace_cnt"] = most
+    return result
+
+
+def _ebnf(part: tree.Tree) -> str:
+    if isinstance(part, tree.Seq):
+        return " ".join(map(_ebnf, part.items)) or '""'
+    if isinstance(part, tree.Alt):
+        return f"({' | '.join(map(_ebnf, part.items))})"
+    if isinstance(part, tree.Repeat):
+        return f"({_ebnf(part.item)}){{{part.least},{'' if part.most is None else part.most}}}"
+    assert isinstance(part, tree.Chars)
+    return "[" + "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in part.ranges) + "]"

@@ -1,0 +1,1 @@
+"""`close_on_length`: ends a JSON document within its token budget."""

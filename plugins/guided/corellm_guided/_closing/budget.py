@@ -1,0 +1,196 @@
+"""Allows only the tokens after which the document can still end within `max_tokens`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from corellm_guided._closing.scanner import Next, Place
+from corellm_guided._closing.search import find_ending
+from corellm_guided._closing.shapes import Shapes
+from corellm_guided._regex.completion import longest_detour
+from corellm_guided._thinking import Phase
+from corellm_guided._vocabulary import Mask, allowed, first_allowed
+
+if TYPE_CHECKING:
+    from corellm_guided._guide import Guide
+
+_BYTES_PER_TOKEN = 16  # an ending of more bytes than this for each token is not worth finding
+_LONGEST_ESCAPE = 5  # tokens that may be needed to finish an escape or a character
+Ending = list[int]
+
+
+@dataclass(slots=True)
+class _Step:
+    """The document before the token at one position."""
+
+    place: Place
+    phase: Phase
+    ending: Ending | None
+    """Not looked for before `free_until`."""
+    free_until: int = 0
+    forced_from: int | None = None
+
+
+class Budget:
+    """Far from the limit it costs an occasional search. Near it, each allowed token is tried."""
+
+    def __init__(self, guide: Guide, shapes: Shapes, max_tokens: int) -> None:
+        self._backend, self._matcher, self._ends = guide.backend, guide.matcher, guide.ends
+        self._vocabulary = vocabulary = guide.backend.vocabulary
+        self._max_tokens, self._reach = max_tokens, shapes.reach
+        self._plain = vocabulary.plain
+        self._end_bits = vocabulary.mask([*guide.ends, vocabulary.end])
+        start = Place(Next.VALUE, shapes.root)
+        shortest = self._search(start, max(max_tokens, 1024))
+        if shortest is None:
+            raise ValueError(
+                f"close_on_length found no valid document for max_tokens={max_tokens}."
+            )
+        needed = len(shortest) + (guide.phase is Phase.THOUGHT)
+        if needed > max_tokens:
+            raise ValueError(
+                f"close_on_length needs {needed} tokens for the shortest valid document, "
+                f"but max_tokens and the context leave room for {max_tokens}."
+            )
+        self._first = _Step(start, guide.phase, shortest)
+        self._steps: dict[int, _Step] = {}
+        self._after_string: tuple[object, dict[bytes, Ending | None]] = None, {}
+
+    def commit(self, produced: int) -> int | None:
+        """Forget what no later step needs. Return where the budget first ruled out a token."""
+        for position in [position for position in self._steps if position < produced - 1]:
+            del self._steps[position]
+        known = self._steps.get(produced) or self._steps.get(produced - 1)
+        return known.forced_from if known else None
+
+    def restrict(self, guide: Guide, position: int, last: int, mask: Mask) -> None:
+        """Narrow the mask of `position`, which follows the token `last`. `guide` stands there."""
+        step = self._steps[position] = self._advance(guide.phase, position, last)
+        if step.ending is None:
+            return
+        room = self._max_tokens - position - 1
+        spare = room - len(step.ending)
+        if step.phase is not Phase.THOUGHT and spare >= self._reach:
+            step.free_until = position + spare // (self._reach + 1)
+            return
+        kept = self._fitting(guide, step, mask, room)
+        if (mask & ~kept).any():
+            mask &= kept
+            step.forced_from = position if step.forced_from is None else step.forced_from
+
+    def _advance(self, phase: Phase, position: int, last: int) -> _Step:
+        before = self._steps[position - 1] if position else self._first
+        step = _Step(before.place, phase, before.ending, before.free_until, before.forced_from)
+        text = self._vocabulary.tokens[last] if position and phase is Phase.ANSWER else b""
+        if before.phase is not Phase.ANSWER and text.isspace():  # the break behind a thought
+            return step
+        if text:
+            step.place = before.place.after(text)
+            free = position <= before.free_until
+            step.ending = None if free else self._ending(before, last, step.place)
+        return step
+
+    def _fitting(self, guide: Guide, step: _Step, mask: Mask, room: int) -> Mask:
+        """The tokens of `mask` after which the ending takes `room` tokens at most."""
+        assert step.ending is not None
+        vocabulary, spare = self._vocabulary, room - len(step.ending)
+        if guide.thinking is not None and step.phase is Phase.THOUGHT:
+            return mask if spare > 0 else vocabulary.mask([guide.thinking.close])
+        openings = guide.thinking.openings(step.phase) if guide.thinking else []
+        rest = mask & ~self._end_bits & ~vocabulary.mask(openings)
+        kept = self._end_bits | vocabulary.mask(step.ending[:1])
+        if spare >= (step.phase is Phase.UNDECIDED):  # a thought takes two tokens at least
+            kept |= vocabulary.mask(openings)
+        if step.place.in_string:
+            inside = rest & vocabulary.unquoted & ~self._towards_listed(step.place)
+            kept |= self._fitting_inside(step, inside, room)
+            rest &= ~inside
+        endings = self._known_endings(step.place)
+        fitting = []
+        for token in allowed(rest):
+            key = self._effect(step.place, vocabulary.tokens[token])
+            if key not in endings:
+                endings[key] = self._try(step, token)
+            if (ending := endings[key]) is not None and len(ending) <= room:
+                fitting.append(token)
+        return kept | vocabulary.mask(fitting)
+
+    def _fitting_inside(self, step: _Step, inside: Mask, room: int) -> Mask:
+        """Tokens that stay in a free string are too many to try, so one stands for all."""
+        plain, place = inside & self._plain, step.place
+        sample = first_allowed(plain if plain.any() else inside)
+        ending = None if sample is None else self._try(step, sample)
+        if ending is None:
+            return inside & 0
+        is_key = place.next is Next.REST_OF_KEY
+        patterns = place.shape.key_patterns if is_key else place.shape.patterns
+        spare = room - len(ending) - max(map(longest_detour, patterns), default=0)
+        if spare >= _LONGEST_ESCAPE:
+            return inside
+        return plain if spare >= 0 and place.string_end(b'"') == 0 else inside & 0
+
+    def _listed(self, place: Place) -> list[bytes]:
+        """The listed keys or values that the open string may still become."""
+        is_key = place.next is Next.REST_OF_KEY
+        wholes = place.shape.keys if is_key else place.shape.listed_values
+        return [whole[len(place.text) :] for whole in wholes if whole.startswith(place.text)]
+
+    def _towards_listed(self, place: Place) -> Mask:
+        starts = {rest[:end] for rest in self._listed(place) for end in range(1, len(rest))}
+        ids = self._vocabulary.ids
+        return self._vocabulary.mask(token for text in starts for token in ids.get(text, ()))
+
+    def _is_free(self, place: Place) -> bool:
+        """Whether the open string's content has no bearing on what follows it."""
+        matters = place.next is Next.REST_OF_KEY and place.shape.key_patterns
+        return place.in_string and not matters and not self._listed(place)
+
+    def _known_endings(self, place: Place) -> dict[bytes, Ending | None]:
+        """Endings by `_effect`. Those behind a free string hold for as long as it stays open."""
+        if not self._is_free(place):
+            return {}
+        if self._after_string[0] != (string := (place.next, place.frame)):
+            self._after_string = string, {}
+        known = self._after_string[1]
+        for key in [key for key in known if not key.startswith(b'"')]:
+            del known[key]
+        return known
+
+    def _effect(self, place: Place, text: bytes) -> bytes:
+        """Tokens for which this is equal have the same ending."""
+        if not place.in_string:
+            return text if place.next is Next.REST_OF_SCALAR else text.lstrip()
+        end = place.string_end(text)
+        return text[end:] if end < len(text) and self._is_free(place) else b" " + text
+
+    def _try(self, step: _Step, token: int) -> Ending | None:
+        if not self._backend.accept(self._matcher, token):
+            return None
+        try:
+            return self._ending(step, token, step.place.after(self._vocabulary.tokens[token]))
+        finally:
+            self._backend.rollback(self._matcher, 1)
+
+    def _ending(self, before: _Step, token: int, place: Place) -> Ending | None:
+        """The ending at `place`, where the matcher stands after `token`."""
+        old = before.ending
+        if old and old[0] == token:
+            return old[1:]
+        unmoved = old is not None and place[:3] == before.place[:3] and self._completes(old)
+        if old and unmoved and (not place.text or self._vocabulary.tokens[old[0]][0] in b'",]}'):
+            return old
+        found = self._search(place, self._max_tokens)
+        return old if unmoved and (found is None or len(found) > len(old or ())) else found
+
+    def _completes(self, tokens: Ending) -> bool:
+        if not self._backend.accept_all(self._matcher, tokens):
+            return False
+        complete = self._backend.is_complete(self._matcher)
+        if tokens:
+            self._backend.rollback(self._matcher, len(tokens))
+        return complete
+
+    def _search(self, place: Place, tokens: int) -> Ending | None:
+        text = find_ending(self._backend, self._matcher, place, tokens * _BYTES_PER_TOKEN)
+        return None if text is None else self._vocabulary.spell(text, without=self._ends)

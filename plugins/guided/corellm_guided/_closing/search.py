@@ -1,0 +1,113 @@
+"""Finds a short ending for a JSON document: the schema proposes, and the grammar decides."""
+
+import json
+import string
+from collections.abc import Iterable, Iterator
+from itertools import product
+
+from corellm_guided._backends import Backend, Matcher
+from corellm_guided._closing.scanner import Frame, Next, Place
+from corellm_guided._closing.shapes import written
+from corellm_guided._regex.completion import complete
+
+_MAX_SCALAR = 400
+_END = b"\0"  # ends a proposal that has to end the document
+_DIGITS = [char.encode() for char in string.digits]
+_ASCII = dict.fromkeys("a0A1" + string.digits + string.ascii_letters + string.punctuation + " ")
+_FILLERS = [char.encode() for char in _ASCII if char != '"'] + [bytes([b]) for b in range(128, 245)]
+
+
+def find_ending(backend: Backend, matcher: Matcher, place: Place, limit: int) -> bytes | None:
+    """Text that completes the document, or None if that takes over `limit` bytes."""
+    ending, taken = b"", 0
+    try:
+        while place.frame is not None or place.in_string or not backend.is_complete(matcher):
+            for text in _proposals(place):
+                tokens = backend.vocabulary.quick_spelling(text.removesuffix(_END))
+                if not tokens or not backend.accept_all(matcher, tokens):
+                    continue
+                if not text.endswith(_END) or backend.is_complete(matcher):
+                    text = text.removesuffix(_END)
+                    break
+                backend.rollback(matcher, len(tokens))
+            else:
+                return None
+            ending, taken, place = ending + text, taken + len(tokens), place.after(text)
+            if len(ending) > limit:
+                return None
+        return ending
+    finally:
+        if taken:
+            backend.rollback(matcher, taken)
+
+
+def _proposals(place: Place) -> Iterator[bytes]:
+    """What may come next, the most promising first."""
+    frame = place.frame
+    if place.in_string:
+        if frame and place.next is Next.REST_OF_KEY:
+            yield from _rests(_missing_keys(frame), place.text)
+        yield from _rest_of_string(place)
+    elif place.next is Next.REST_OF_SCALAR:
+        yield from _rest_of_scalar(place)
+    elif place.next is Next.COLON:
+        yield b":"
+    else:
+        yield from [frame.closer] if frame else ()
+        if place.next is Next.VALUE:
+            yield from place.shape.values
+            yield from (b'"', b"[", b"{", *_DIGITS, b"-")
+        elif place.next is Next.KEY and frame:
+            yield from _missing_keys(frame)
+            yield b'"'
+        else:
+            yield b","
+
+
+def _missing_keys(frame: Frame) -> list[bytes]:
+    """Those of the branch that lacks the least come first."""
+    lacking = [
+        {k: n for k, n in row.items() if k not in frame.keys} for row in frame.shape.required
+    ]
+    return [key for row in sorted(lacking, key=lambda row: sum(row.values())) for key in row]
+
+
+def _rests(wholes: Iterable[bytes], start: bytes) -> Iterator[bytes]:
+    return (whole[len(start) :] for whole in wholes if whole.startswith(start))
+
+
+def _rest_of_string(place: Place) -> Iterator[bytes]:
+    frame, shape = place.frame, place.shape
+    is_key = place.next is Next.REST_OF_KEY and frame is not None
+    used = frame.keys if frame and is_key else frozenset()
+    whole = place.string_end(b'"') == 0
+    if whole and place.text + b'"' not in used:
+        yield b'"'
+    yield from _rests(shape.keys if is_key else shape.listed_values, place.text)
+    try:
+        content = json.loads(place.text.decode() + '"')
+    except ValueError:  # it ends inside an escape or a character
+        yield from (b"n", b"0", *_FILLERS, b'"')
+        return
+    rests = [
+        complete(pattern, content) for pattern in (shape.key_patterns if is_key else shape.patterns)
+    ]
+    texts = sorted((rest for rest in rests if rest), key=len)
+    texts += ["a" * (least - len(content)) for least in shape.min_lengths if not is_key]
+    endings = [written(text)[1:] for text in texts if text]
+    yield from (ending for ending in endings if place.text + ending not in used)
+    # A step towards one rule, where a second rule needs more.
+    yield from (ending[:-1] for ending in endings)
+    yield from _FILLERS
+
+
+def _rest_of_scalar(place: Place) -> Iterator[bytes]:
+    ends = [place.frame.closer, b","] if place.frame else [_END]
+    yield from ends
+    yield from (rest + end for rest in _rests(place.shape.values, place.text) for end in ends)
+    for count in range(1, 4 if place.shape.has_factor else 2):
+        yield from (
+            b"".join(digits) + end for digits in product(_DIGITS, repeat=count) for end in ends
+        )
+    if len(place.text) < _MAX_SCALAR:
+        yield from (*_DIGITS, b".")

@@ -1,0 +1,1 @@
+"""Regexes as trees, so that every backend reads one the same way."""

@@ -1,0 +1,169 @@
+"""A regular language as a tree, and its spelling in the syntax that all backends share."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+Ranges = tuple[tuple[int, int], ...]
+LAST_CHAR = 0x10FFFF
+
+
+@dataclass(frozen=True)
+class Chars:
+    ranges: Ranges
+    """Sorted and apart, with both ends included."""
+
+    def __contains__(self, char: str) -> bool:
+        code = ord(char)
+        return any(low <= code <= high for low, high in self.ranges)
+
+
+@dataclass(frozen=True)
+class Seq:
+    items: tuple[Tree, ...]
+
+
+@dataclass(frozen=True)
+class Alt:
+    items: tuple[Tree, ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    item: Tree
+    least: int
+    most: int | None
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """Only in a tree that is still being read."""
+
+    at_start: bool
+
+
+Tree = Chars | Seq | Alt | Repeat | Anchor
+
+
+def merge(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if merged and low <= merged[-1][1] + 1:
+            merged[-1] = merged[-1][0], max(high, merged[-1][1])
+        else:
+            merged.append((low, high))
+    return tuple(merged)
+
+
+def invert(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    """The other characters, without the surrogates, which UTF-8 cannot hold."""
+    taken = [(-1, -1), *merge([*ranges, (0xD800, 0xDFFF)]), (LAST_CHAR + 1, LAST_CHAR + 1)]
+    between = ((left[1] + 1, right[0] - 1) for left, right in zip(taken, taken[1:], strict=False))
+    return tuple((low, high) for low, high in between if low <= high)
+
+
+NOTHING, EMPTY = Chars(()), Seq(())
+ANY_CHAR = Chars(invert(()))
+ANY_TEXT = Repeat(ANY_CHAR, 0, None)
+_NEED_ESCAPES = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
+
+
+def seq(*items: Tree) -> Tree:
+    flat = [part for item in items for part in (item.items if isinstance(item, Seq) else [item])]
+    if any(isinstance(item, Chars) and not item.ranges for item in flat):
+        return NOTHING
+    return flat[0] if len(flat) == 1 else Seq(tuple(flat))
+
+
+def alt(*items: Tree) -> Tree:
+    kept = [item for item in items if item != NOTHING]
+    return Alt(tuple(kept)) if len(kept) > 1 else kept[0] if kept else NOTHING
+
+
+def repeat(item: Tree, least: int, most: int | None) -> Tree:
+    if most is not None and most < least:
+        return NOTHING
+    if most == 0 or item in (EMPTY, NOTHING):
+        return item if least else EMPTY
+    return item if least == most == 1 else Repeat(item, least, most)
+
+
+def literal(text: str) -> Tree:
+    return seq(*[Chars(((ord(char), ord(char)),)) for char in text])
+
+
+def one_of(texts: Iterable[str], depth: int = 3) -> Tree:
+    """Texts are grouped by their first characters, so that a parser has few to follow at once."""
+    unique = dict.fromkeys(texts)
+    if depth == 0 or len(unique) == 1:
+        return alt(*map(literal, unique))
+    rests: dict[str, list[str]] = {}
+    for text in unique:
+        rests.setdefault(text[:1], []).append(text[1:])
+    return alt(*[seq(literal(first), one_of(rest, depth - 1)) for first, rest in rests.items()])
+
+
+def other_than(texts: Iterable[str]) -> Tree:
+    """Every text but these."""
+    rests: dict[str, list[str]] = {}
+    for text in texts:
+        rests.setdefault(text[:1], []).append(text[1:])
+    stop = EMPTY if rests.pop("", None) is None else NOTHING
+    elsewhere = seq(Chars(invert((ord(char), ord(char)) for char in rests)), ANY_TEXT)
+    return alt(stop, elsewhere, *[seq(literal(c), other_than(rest)) for c, rest in rests.items()])
+
+
+def lengths(tree: Tree) -> tuple[int, float]:
+    """The fewest and the most characters of a match."""
+    if isinstance(tree, Repeat):
+        least, most = lengths(tree.item)
+        return least * tree.least, most and most * (tree.most or float("inf"))
+    if isinstance(tree, Seq | Alt):
+        parts = [lengths(item) for item in tree.items]
+        if isinstance(tree, Alt):
+            return min(least for least, _ in parts), max(most for _, most in parts)
+        return sum(least for least, _ in parts), sum(most for _, most in parts)
+    return (1, 1) if isinstance(tree, Chars) else (0, 0)
+
+
+def inside_quotes(tree: Tree) -> Tree:
+    """The same texts, as they are written in a JSON string."""
+    if isinstance(tree, Chars):
+        plain = Chars(invert([*invert(tree.ranges), *_NEED_ESCAPES]))
+        return alt(plain, *[literal(json.dumps(c)[1:-1]) for c in '"\\\b\f\n\r\t' if c in tree])
+    if isinstance(tree, Repeat):
+        return repeat(inside_quotes(tree.item), tree.least, tree.most)
+    if isinstance(tree, Seq | Alt):
+        return (seq if isinstance(tree, Seq) else alt)(*map(inside_quotes, tree.items))
+    return tree
+
+
+def spell(tree: Tree) -> str:
+    """A regex with no anchor, flag or named class, and no `|` outside a group."""
+    if isinstance(tree, Seq):
+        return "".join(map(spell, tree.items))
+    if isinstance(tree, Alt):
+        group = "|".join(spell(item) for item in tree.items if item != EMPTY)
+        return group and f"(?:{group})" + "?" * (EMPTY in tree.items)
+    if isinstance(tree, Repeat):
+        item = spell(tree.item) if isinstance(tree.item, Chars) else f"(?:{spell(tree.item)})"
+        return f"{item}{{{tree.least},{'' if tree.most is None else tree.most}}}"
+    assert isinstance(tree, Chars), "anchors are resolved as a regex is read"
+    ranges, others = tree.ranges, invert(tree.ranges)
+    if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:
+        return _char(ranges[0][0])
+    if not ranges or not others:
+        return r"[\s\S]" if ranges else r"[^\s\S]"
+    negated = ranges[-1][1] == LAST_CHAR
+    pairs = others if negated else ranges
+    inside = "".join(_char(a) if a == b else f"{_char(a)}-{_char(b)}" for a, b in pairs)
+    return f"[{'^' * negated}{inside}]"
+
+
+def _char(code: int) -> str:
+    char = chr(code)
+    if char.isalnum() and code < 0x80:
+        return char
+    return char if code > 0xFFFF else f"\\u{code:04x}"

@@ -1,0 +1,1 @@
+"""Structural tags: text whose marked parts must match schemas."""

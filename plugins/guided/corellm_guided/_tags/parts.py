@@ -1,0 +1,108 @@
+"""The parts that a structural tag is made of, and a check of a text against them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from corellm_guided._regex import tree
+from corellm_guided._regex.reading import matches
+from corellm_guided._schema.document import Schema
+
+
+@dataclass(frozen=True)
+class Text:
+    value: str
+
+
+@dataclass(frozen=True)
+class Pattern:
+    source: str
+    tree: tree.Tree
+
+
+@dataclass(frozen=True)
+class Json:
+    schema: Schema
+
+
+@dataclass(frozen=True)
+class Free:
+    """Any text up to the first `marker`, and the marker. Without one, the rest of the output."""
+
+    marker: str
+    excludes: tuple[str, ...] = ()
+    rivals: tuple[str, ...] = ()
+    """The markers of the other parts that may stand in its place. The first to appear wins."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    parts: tuple[Part, ...]
+
+
+@dataclass(frozen=True)
+class Either:
+    parts: tuple[Part, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Any number of times, or none."""
+
+    part: Part
+
+
+Part = Text | Pattern | Json | Free | Chain | Either | Loop
+
+
+def check(part: Part, text: str) -> None:
+    """Raise a ValueError unless `text` is made as `part` says."""
+    checker = _Checker(text)
+    if len(text) not in checker.ends(part, {0}):
+        raise ValueError(checker.problem or "The text does not match its structural tag.")
+
+
+class _Checker:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.problem = ""
+
+    def ends(self, part: Part, starts: set[int]) -> set[int]:
+        """Every place where `part` can end, if it begins at one of `starts`."""
+        if isinstance(part, Chain):
+            for inner in part.parts:
+                starts = self.ends(inner, starts)
+            return starts
+        if isinstance(part, Either):
+            return set().union(*[self.ends(inner, starts) for inner in part.parts])
+        if isinstance(part, Loop):
+            reached = set(starts)
+            while starts := self.ends(part.part, starts) - reached:
+                reached |= starts
+            return reached
+        return {end for start in starts for end in self._leaf(part, start)}
+
+    def _leaf(self, part: Text | Pattern | Json | Free, start: int) -> Iterator[int]:
+        text = self._text
+        if isinstance(part, Text):
+            if text.startswith(part.value, start):
+                yield start + len(part.value)
+        elif isinstance(part, Pattern):
+            least, most = tree.lengths(part.tree)
+            for end in range(start + least, int(min(len(text), start + most)) + 1):
+                if matches(part.source, text[start:end], search=False):
+                    yield end
+        elif isinstance(part, Free):
+            at = text.find(part.marker, start) if part.marker else len(text)
+            if at >= 0 and not any(x in text[start:at] for x in (*part.excludes, *part.rivals)):
+                yield at + len(part.marker)
+        else:
+            try:
+                value, end = json.JSONDecoder().raw_decode(text, start)
+                part.schema.check(value)
+            except ValueError as error:
+                self.problem = f"The JSON at character {start} is not valid. {error}"
+            else:
+                yield end
