@@ -303,7 +303,7 @@ def test_a_processor_that_raises_fails_only_its_requests(cpu_llm):
     llm = cpu_llm(plugins=[plugin(logits_processor=lambda _: BreaksInBatch())])
     failed, fine = llm.generate(["a", "a"], [tagged("x"), SamplingParams(**GREEDY)])
     assert failed.error == "Plugin 'probe' failed: KeyError: 'oops'"
-    assert fine.outputs == llm.generate("a", SamplingParams(**GREEDY))[0].outputs
+    assert fine["token_ids"] == llm.generate("a", SamplingParams(**GREEDY))[0]["token_ids"]
     assert metric(llm, "kv_cache_usage_perc") == 0
 
 

@@ -1,4 +1,4 @@
-"""The scheduler and the KV cache, against a device that records which prefix each position holds."""
+"""The scheduler and the KV cache, against a device that records the prefix at each position."""
 
 import random
 
