@@ -202,3 +202,11 @@ def test_a_preempted_request_resumes_with_the_same_samples(cpu_llm, random_promp
     assert [r["token_ids"] for r in found] == [r["token_ids"] for r in expected]
     assert metric(tight, "num_preemptions") > 0
     assert metric(tight, "kv_cache_usage_perc") == 0
+
+
+def test_a_long_prompt_shares_its_steps(scripted):
+    llm, model = scripted(max_num_batched_tokens=16)
+    positions = []
+    model.script = lambda token, position: positions.append(position) or {}
+    llm.generate([[1] * 200, [1]], SamplingParams(max_tokens=3, ignore_eos=True))
+    assert positions == [0, 1, 2, 199, 200, 201]

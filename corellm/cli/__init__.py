@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 
 from corellm import __version__
 from corellm._options import unknown_argument
-from corellm.cli import chat, config_file, generate, serve
+from corellm.cli import bench, chat, config_file, generate, serve
 from corellm.config import FlexibleArgumentParser
 from corellm.errors import EngineDeadError, PluginError
 
-_COMMANDS = {"generate": generate, "chat": chat, "serve": serve}
+_COMMANDS = {"generate": generate, "chat": chat, "serve": serve, "bench": bench}
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -9,23 +9,16 @@ import yaml
 
 
 def expand(argv: Sequence[str], path: str) -> list[str]:
-    """Return `argv` with the file's options added, but for those that it sets itself."""
+    """Return `argv` with the file's options ahead of its own."""
     try:
         settings = yaml.safe_load(Path(path).read_bytes()) or {}
     except (OSError, yaml.YAMLError) as error:
         raise ValueError(f"Cannot read --config {path}: {error}") from None
     if not isinstance(settings, dict):
         raise ValueError(f"--config {path} must hold lines of the form 'option: value'.")
-    names_model = len(argv) > 1 and not argv[1].startswith("-")
-    flags = [
-        word
-        for name, value in settings.items()
-        if not (name == "model" and names_model)
-        for word in _words(str(name).replace("_", "-"), value)
-    ]
+    flags = [word for k, v in settings.items() for word in _words(str(k).replace("_", "-"), v)]
     # The later of two flags wins. The closing flag keeps a list from taking the words after it.
-    at = 1 + names_model
-    return [*argv[:at], *flags, f"--config={path}", *argv[at:]]
+    return [argv[0], *flags, f"--config={path}", *argv[1:]]
 
 
 def _words(name: str, value: Any) -> list[str]:

@@ -35,8 +35,14 @@ def add_model_arguments(parser: argparse.ArgumentParser, plugins: Sequence[str])
     EngineArgs.add_cli_args(parser, plugins)
 
 
+def filled(kind: type, args: argparse.Namespace) -> Any:
+    """An instance of a dataclass of options, from the flags that `add_flags` made for it."""
+    given = {field.name: getattr(args, field.name, None) for field in fields(kind)}
+    return kind(**{name: value for name, value in given.items() if value is not None})
+
+
 def engine_args(args: argparse.Namespace) -> EngineArgs:
-    if args.name and args.model:
+    if args.name and args.model and not getattr(args, "config", None):
         raise ValueError(f"The model is given twice: {args.name!r} and --model {args.model!r}.")
     if not (args.name or args.model):
         raise ValueError("Name a model: a folder or a Hugging Face id.")
@@ -46,5 +52,5 @@ def engine_args(args: argparse.Namespace) -> EngineArgs:
 
 
 def sampling_params(args: argparse.Namespace, **defaults: Any) -> SamplingParams:
-    given = {field.name: getattr(args, field.name) for field in fields(_Sampling)}
+    given = vars(filled(_Sampling, args))
     return SamplingParams(**defaults | {k: v for k, v in given.items() if v is not None})

@@ -1,11 +1,9 @@
 """Serve a model over OpenAI's HTTP API."""
 
 import argparse
-import dataclasses
 import json
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from corellm._options import add_flags
 from corellm.cli import options
@@ -26,23 +24,18 @@ def add_arguments(parser: argparse.ArgumentParser, plugins: Sequence[str]) -> No
         add_flags(parser, f"server options of the {name} plugin", fields)
 
 
-def _fill(kind: type, args: argparse.Namespace) -> Any:
-    given = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(kind)}
-    return kind(**{name: value for name, value in given.items() if value is not None})
-
-
 def run(args: argparse.Namespace) -> int:
     if args.api_key is None:
         args.api_key = [os.environ[name] for name in _KEY_VARIABLES if name in os.environ] or None
     for name in _JSON_LISTS:  # vLLM spells these as one JSON list
         if (words := getattr(args, name)) and words[0].startswith("["):
             setattr(args, name, json.loads(" ".join(words)))
-    server = _fill(ServerOptions, args)
+    server = options.filled(ServerOptions, args)
     if args.reasoning_parser != "none":
         args.reasoning_parser = None  # the engine finds a thought by the tokenizer's markers
     engine = options.engine_args(args)
     plugins = PluginSet(engine.plugins or (), engine.disable_plugins or ())
-    own = {name: _fill(kind, args) for name, kind in plugins.server_option_types.items()}
+    own = {name: options.filled(kind, args) for name, kind in plugins.server_option_types.items()}
 
     from corellm.server import run as process
 

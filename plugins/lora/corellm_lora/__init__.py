@@ -1,7 +1,9 @@
 """Serves many LoRA adapters beside the base model. docs/lora.md explains how."""
 
-from corellm.plugins import ModelExtension, PluginContext, RequestHandler, hookimpl
-from corellm_lora._options import Fields, Options, Refusal
+from typing import Any
+
+from corellm.plugins import ModelExtension, PluginContext, RequestHandler, ServerContext, hookimpl
+from corellm_lora._options import Fields, Options, Refusal, ServerOptions
 from corellm_lora._request import LoRARequest
 
 __all__ = ["LoRARequest"]
@@ -33,3 +35,20 @@ def corellm_model_extension(context: PluginContext) -> ModelExtension | None:
     from corellm_lora._extension import Extension
 
     return context.shared(Extension)
+
+
+@hookimpl
+def corellm_server_options() -> type:
+    return ServerOptions
+
+
+@hookimpl
+def corellm_routes(router: Any, server: ServerContext) -> None:
+    options = server.options
+    if options is None or (not options.lora_modules and options.runtime_lora_dir is None):
+        return
+    if not server.engine_options.enable_lora:
+        raise ValueError("--lora-modules and --runtime-lora-dir need --enable-lora.")
+    from corellm_lora._routes import add_routes
+
+    add_routes(router, server)

@@ -28,6 +28,14 @@ class Options:
 
 
 @dataclass
+class ServerOptions:
+    lora_modules: list[str] | None = option(None, "Adapters to serve as models, each NAME=PATH.")
+    runtime_lora_dir: str | None = option(
+        None, "Add routes that load and unload adapters, from under this folder only."
+    )
+
+
+@dataclass
 class Fields:
     lora_request: LoRARequest | None = request_field(
         "The adapter to use, or None for the base model.", keyword=True

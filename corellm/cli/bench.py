@@ -1,0 +1,123 @@
+"""Measure throughput, latency, or a running server."""
+
+import argparse
+import json
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from corellm._options import add_flags, check_fields, option
+from corellm.cli import options
+from corellm.config import EngineArgs
+from corellm.sampling_params import SamplingParams
+
+Figures = dict[str, float]
+
+
+@dataclass
+class Load:
+    """Prompts are random token ids, and every output has its full length."""
+
+    input_len: int = option(128, "Tokens in each prompt.", minimum=1, flag="--random-input-len")
+    output_len: int = option(128, "Tokens in each output.", minimum=1, flag="--random-output-len")
+    num_prompts: int = option(256, "Requests in all (throughput, serve).", minimum=1)
+    batch_size: int = option(1, "Requests in each round (latency).", minimum=1)
+    num_iters: int = option(10, "Rounds (latency).", minimum=1)
+    max_concurrency: int = option(64, "Requests open at once (serve).", minimum=1)
+    base_url: str = option("http://127.0.0.1:8000", "The server (serve).")
+    api_key: str | None = option(None, "Its key (serve). Also OPENAI_API_KEY.")
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def prompts(self, count: int, vocabulary: int) -> list[list[int]]:
+        """New ones at each call, so that no prefix cache has them."""
+        draw = random.Random()
+        return [
+            draw.choices(range(min(vocabulary, 10_000)), k=self.input_len) for _ in range(count)
+        ]
+
+
+def add_arguments(parser: argparse.ArgumentParser, plugins: Sequence[str]) -> None:
+    parser.usage = "corellm bench {throughput,latency,serve} MODEL [options]"
+    parser.add_argument("kind", choices=["throughput", "latency", "serve"])
+    options.add_model_name(parser)
+    parser.add_argument("--json", action="store_true", help="Print JSON in place of the table.")
+    parser.add_argument("--output-json", metavar="FILE", help="Also write the JSON to a file.")
+    add_flags(parser, "the load", Load)
+    EngineArgs.add_cli_args(parser, plugins)
+
+
+def run(args: argparse.Namespace) -> int:
+    load = options.filled(Load, args)
+    if args.kind == "serve":
+        from corellm.cli.bench_serve import measure_server
+
+        figures = measure_server(load, args.name or args.model)
+    else:
+        from corellm.llm import LLM
+
+        with LLM(**vars(options.engine_args(args))) as llm:
+            figures = (_throughput if args.kind == "throughput" else _latency)(llm, load)
+    text = json.dumps({name: round(value, 3) for name, value in figures.items()})
+    print(text if args.json else _table(figures))
+    if args.output_json:
+        try:
+            with open(args.output_json, "w") as file:
+                print(text, file=file)
+        except OSError as error:
+            raise ValueError(f"Cannot write --output-json: {error}") from None
+    return int(bool(figures.get("failed_requests")))
+
+
+def _table(figures: Figures) -> str:
+    cells = {
+        name.replace("_per_s", "/s").replace(
+            "_", " "
+        ): f"{value:,.{0 if type(value) is int else 2}f}"
+        for name, value in figures.items()
+    }
+    left, right = max(map(len, cells)), max(map(len, cells.values()))
+    return "\n".join(f"{name:<{left}}  {value:>{right}}" for name, value in cells.items())
+
+
+def _timed(llm: Any, load: Load, count: int) -> float:
+    prompts = load.prompts(count, llm._front.facts.vocab_size)
+    params = SamplingParams(max_tokens=load.output_len, ignore_eos=True)
+    start = time.perf_counter()
+    results = llm.generate(prompts, params, use_tqdm=False)
+    seconds = time.perf_counter() - start
+    for result in results:
+        if len(result["token_ids"]) != load.output_len:
+            raise ValueError(result.error or "--input-len and --output-len exceed the context.")
+    return seconds
+
+
+def rates(requests: int, load: Load, seconds: float) -> Figures:
+    return {
+        "requests": requests,
+        "seconds": seconds,
+        "requests_per_s": requests / seconds,
+        "output_tokens_per_s": requests * load.output_len / seconds,
+        "total_tokens_per_s": requests * (load.input_len + load.output_len) / seconds,
+    }
+
+
+def spread(name: str, seconds: Sequence[float]) -> Figures:
+    ordered = sorted(seconds)
+    at = {"median": 0.5, "p90": 0.9, "p99": 0.99}
+    return {
+        f"{name}_{k}_ms": 1e3 * ordered[int(q * len(ordered))] for k, q in at.items() if ordered
+    }
+
+
+def _throughput(llm: Any, load: Load) -> Figures:
+    _timed(llm, load, 1)
+    return rates(load.num_prompts, load, _timed(llm, load, load.num_prompts))
+
+
+def _latency(llm: Any, load: Load) -> Figures:
+    _, *rounds = (_timed(llm, load, load.batch_size) for _ in range(load.num_iters + 1))
+    return rates(load.batch_size * len(rounds), load, sum(rounds)) | spread("latency", rounds)
