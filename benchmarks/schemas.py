@@ -123,7 +123,12 @@ def close(cases: list[dict[str, Any]], args: argparse.Namespace) -> dict[str, An
     for seed, case in enumerate(cases):
         guided = GuidedDecodingParams(json=case["schema"], close_on_length=True)
         runnable.append(
-            SamplingParams(guided_decoding=guided, max_tokens=args.max_tokens, seed=seed)
+            SamplingParams(
+                guided_decoding=guided,
+                max_tokens=args.max_tokens,
+                temperature=args.temperature,
+                seed=seed,
+            )
         )
     for case, result in zip(cases, generate_all(llm, runnable), strict=True):
         if isinstance(result, ValueError) or result.error:
@@ -170,6 +175,7 @@ def main() -> None:
     parser.add_argument("--timeout", type=float, default=10.0, help="seconds for one compilation")
     parser.add_argument("--close", action="store_true", help="measure close_on_length")
     parser.add_argument("--max-tokens", type=int, default=512, help="with --close")
+    parser.add_argument("--temperature", type=float, default=1.0, help="with --close")
     args = parser.parse_args()
     warnings.simplefilter("ignore", UnenforcedKeywordWarning)
     with args.file.open(encoding="utf-8") as lines:

@@ -12,7 +12,7 @@ from corellm_guided._backends import Backend, Grammar, UnsupportedError
 from corellm_guided._closing.shapes import Shapes
 from corellm_guided._constraint import Constraint
 from corellm_guided._sources import is_ebnf, parse
-from corellm_guided._vocabulary import Vocabulary
+from corellm_guided._vocabulary import Vocabulary, allowed
 
 MAX_ENTRIES = 256
 MAX_BYTES = 512 * 2**20
@@ -109,9 +109,13 @@ class Compiler:
         reasons = []
         for name in _candidates(constraint):
             try:
-                return Compiled(constraint, parsed, self.backend(name).compile(constraint, parsed))
+                grammar = self.backend(name).compile(constraint, parsed)
             except UnsupportedError as error:
                 reasons.append(f"The {name} backend {error}")
+                continue
+            if constraint.kind == "grammar":
+                _refuse_empty(grammar)
+            return Compiled(constraint, parsed, grammar)
         raise ValueError(" ".join(reasons))
 
     def _evict(self, incoming: int) -> None:
@@ -124,6 +128,15 @@ class Compiler:
                     break
                 total -= size
                 del self._cache[key]
+
+
+def _refuse_empty(grammar: Grammar) -> None:
+    backend = grammar.backend
+    matcher = backend.start(grammar)
+    mask = backend.next_mask(matcher)
+    can_begin = any(token != backend.vocabulary.end for token in allowed(mask))
+    if backend.failure(matcher) or not (can_begin or backend.is_complete(matcher)):
+        raise ValueError("The grammar allows no text that this model's tokens can begin.")
 
 
 def _candidates(constraint: Constraint) -> list[str]:

@@ -19,7 +19,7 @@ def check_answer(compiled: Compiled, answer: str, given: Any = None) -> Any:
     if kind == "json":
         value = load_json(answer, "The document")
         parsed.check(value)
-        return given.model_validate_json(answer) if isinstance(given, type) else value
+        return given.model_validate_json(answer) if hasattr(given, "model_validate_json") else value
     if isinstance(parsed, Tags) and parsed.part is not None:
         parts.check(parsed.part, answer)
     elif not _satisfies(compiled, answer):

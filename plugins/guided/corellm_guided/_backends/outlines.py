@@ -25,6 +25,11 @@ _ABILITIES = Abilities(
 )
 _BUILDER = Path(__file__).with_name("outlines_builder.py")
 _MAX_KEPT_MASKS = 1024
+_SCALARS = [{"type": name} for name in ("string", "number", "boolean", "null")]
+_FLAT = [
+    {"type": "array", "items": {"anyOf": _SCALARS}},
+    {"type": "object", "additionalProperties": {"anyOf": _SCALARS}},
+]
 
 
 @dataclass
@@ -50,7 +55,9 @@ class Outlines(Backend):
         enforceable(parsed)  # it finds the schemas that nothing satisfies
         lowered = lower(parsed, _ABILITIES)
         whitespace = tree.spell(whitespace_tree(constraint))
-        grammar = self._build({"schema": json.dumps(lowered.schema), "whitespace": whitespace})
+        grammar = self._build(
+            {"schema": json.dumps(_narrow(lowered.schema)), "whitespace": whitespace}
+        )
         grammar.gaps, grammar.enforced = lowered.gaps, lowered.schema
         return grammar
 
@@ -94,3 +101,30 @@ class Outlines(Backend):
                 if len(table.masks) < _MAX_KEPT_MASKS:
                     table.masks[state] = mask
             masks[row] = mask
+
+
+def _narrow(node: Any) -> Any:
+    """Leave out what it cannot read or afford. That allows fewer documents, and no others.
+
+    Its own table for "any value" is too large to build, so such a value nests one level here.
+    """
+    node = {} if node is True else dict(node)
+    if "$defs" in node:
+        node["$defs"] = {k: _narrow(v) for k, v in node["$defs"].items() if v is not False}
+    if node.keys() <= {"$defs"}:
+        return {"anyOf": _SCALARS + _FLAT}
+    if "anyOf" in node:
+        node["anyOf"] = [_narrow(branch) for branch in node["anyOf"] if _possible(branch)]
+    if "properties" in node:
+        listed = {k: _narrow(v) for k, v in node.pop("properties").items() if _possible(v)}
+        return node | {"properties": listed} if listed else {"const": {}}
+    for name, key, empty in (("array", "items", []), ("object", "additionalProperties", {})):
+        if node.get("type") == name:
+            if not _possible(node.get(key, True)) or node.get("maxItems") == 0:
+                return {"const": empty}
+            node[key] = _narrow(node.get(key, True))
+    return node
+
+
+def _possible(node: Any) -> bool:
+    return node is True or (node is not False and node.get("enum") != [])

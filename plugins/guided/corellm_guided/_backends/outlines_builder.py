@@ -21,7 +21,8 @@ def main() -> None:
             if "regex" in job
             else build_regex_from_schema(job["schema"], job["whitespace"])
         )
-        index = Index(regex, Vocabulary(job["end"], job["tokens"]))
+        # Without the anchor it would not go on past a text that matches already.
+        index = Index(f"(?:{regex})$", Vocabulary(job["end"], job["tokens"]))
     except (TypeError, ValueError) as error:
         sys.exit(str(error))
     pickle.dump(index, sys.stdout.buffer)

@@ -4,8 +4,10 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import xgrammar
 from xgrammar import GrammarMatcher
 
@@ -16,12 +18,13 @@ from corellm_guided._regex import tree
 from corellm_guided._schema.document import Gap, Schema
 from corellm_guided._schema.lowering import BOUNDS, Abilities, Lowered, lower
 from corellm_guided._sources import GrammarText, whitespace_tree
-from corellm_guided._tags.reading import Tags
+from corellm_guided._tags.reading import Tags, json_options
 from corellm_guided._vocabulary import Mask, Vocabulary
 
 # Its own minLength and maxLength ban escapes and let a raw tab in, so lengths become patterns.
 _ABILITIES = Abilities(frozenset({*BOUNDS, "prefixItems"}))
 _ROWS_PER_THREAD = 32  # it starts its threads anew for each batch, which few masks do not repay
+_HEX_PATTERN = re.compile(r'Regex\("\^([0-9a-f]*)\$", json_string=true\)')
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+: (Check failed: .*? is false: )?")
 
 
@@ -43,7 +46,7 @@ class XGrammar(Backend):
             if isinstance(parsed, Schema):
                 lowered = _lower(parsed)
                 gaps, enforced = lowered.gaps, lowered.schema
-                compiled = self._compile_schema(constraint, enforced)
+                compiled = self._compiler.compile_grammar(_schema_rules(parsed, constraint))
             elif isinstance(parsed, Tags):
                 tag = {"type": "structural_tag", "format": _format(parsed.format, constraint, gaps)}
                 if gaps and parsed.part is None:
@@ -59,16 +62,6 @@ class XGrammar(Backend):
             reason = _LOG_PREFIX.sub("", str(error)).strip().partition("\n")[0]
             raise UnsupportedError(f"cannot compile the {constraint.kind}: {reason:.300}") from None
         return Grammar(self, compiled, gaps, enforced, compiled.memory_size_bytes)
-
-    def _compile_schema(self, constraint: Constraint, schema: dict[str, Any]) -> Any:
-        most = _most_whitespace(constraint)
-        return self._compiler.compile_json_schema(
-            json.dumps(schema),
-            any_whitespace=most != 0,
-            separators=(",", ":"),
-            strict_mode=False,
-            max_whitespace_cnt=most or None,
-        )
 
     def start(self, grammar: Grammar) -> GrammarMatcher:
         return GrammarMatcher(grammar.compiled)
@@ -90,11 +83,30 @@ class XGrammar(Backend):
         matchers, rows = map(list, zip(*jobs, strict=True))
         batcher = self._batchers[min(len(jobs) // _ROWS_PER_THREAD, len(self._batchers) - 1)]
         batcher.batch_fill_next_token_bitmask(matchers, masks, rows)
+        # It sets the last word's spare bits wherever most tokens are allowed.
+        masks.view(np.uint32)[rows, -1] &= (2 << self.vocabulary.end % 32) - 1
 
 
 def _lower(schema: Schema) -> Lowered:
     enforceable(schema)  # it finds the schemas that nothing satisfies
     return lower(schema, _ABILITIES)
+
+
+def _schema_rules(schema: Schema, constraint: Constraint) -> str:
+    """Its own rules for a pattern ban escapes. Ours pass through its converter, as hex digits."""
+    most = _most_whitespace(constraint)
+    grammar = xgrammar.Grammar.from_json_schema(
+        json.dumps(lower(schema, replace(_ABILITIES, spell=_in_hex)).schema),
+        any_whitespace=most != 0,
+        separators=(",", ":"),
+        strict_mode=False,
+        max_whitespace_cnt=most or None,
+    )
+    return _HEX_PATTERN.sub(lambda found: bytes.fromhex(found[1]).decode(), str(grammar))
+
+
+def _in_hex(pattern: tree.Tree) -> str:
+    return f"({_ebnf(tree.inside_quotes(pattern))})".encode().hex()
 
 
 def _most_whitespace(constraint: Constraint) -> int | None:
@@ -120,12 +132,14 @@ def _format(part: Any, constraint: Constraint, gaps: list[Gap]) -> Any:
     if not isinstance(part, dict):
         return part
     result = {key: _format(value, constraint, gaps) for key, value in part.items()}
-    if "json_schema" in part and part.get("max_whitespace_cnt") is None:
-        most = _most_whitespace(constraint)
-        if most == 0:
-            raise UnsupportedError("cannot ban whitespace inside a structural tag.")
-        result["max_whitespace_cnt"] = most
-    return result
+    if not isinstance(part.get("json_schema"), Schema):
+        return result
+    if not json_options(part):
+        return {"type": "grammar", "grammar": _schema_rules(part["json_schema"], constraint)}
+    most = part.get("max_whitespace_cnt") or _most_whitespace(constraint)
+    if most == 0:
+        raise UnsupportedError("cannot ban whitespace inside this structural tag.")
+    return result | {"max_whitespace_cnt": most}
 
 
 def _ebnf(part: tree.Tree) -> str:

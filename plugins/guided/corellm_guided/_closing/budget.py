@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from corellm_guided._closing.scanner import Next, Place
 from corellm_guided._closing.search import find_ending
 from corellm_guided._closing.shapes import Shapes
-from corellm_guided._regex.completion import longest_detour
 from corellm_guided._thinking import Phase
 from corellm_guided._vocabulary import Mask, allowed, first_allowed
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _BYTES_PER_TOKEN = 16  # an ending of more bytes than this for each token is not worth finding
 _LONGEST_ESCAPE = 5  # tokens that may be needed to finish an escape or a character
+_FEW_TOKENS = 64
 Ending = list[int]
 
 
@@ -102,7 +104,7 @@ class Budget:
         kept = self._end_bits | vocabulary.mask(step.ending[:1])
         if spare >= (step.phase is Phase.UNDECIDED):  # a thought takes two tokens at least
             kept |= vocabulary.mask(openings)
-        if step.place.in_string:
+        if step.place.in_string and np.bitwise_count(rest.view(np.uint32)).sum() > _FEW_TOKENS:
             inside = rest & vocabulary.unquoted & ~self._towards_listed(step.place)
             kept |= self._fitting_inside(step, inside, room)
             rest &= ~inside
@@ -125,7 +127,7 @@ class Budget:
             return inside & 0
         is_key = place.next is Next.REST_OF_KEY
         patterns = place.shape.key_patterns if is_key else place.shape.patterns
-        spare = room - len(ending) - max(map(longest_detour, patterns), default=0)
+        spare = room - len(ending) - max((pattern.detour for pattern in patterns), default=0)
         if spare >= _LONGEST_ESCAPE:
             return inside
         return plain if spare >= 0 and place.string_end(b'"') == 0 else inside & 0

@@ -8,7 +8,6 @@ from itertools import product
 from corellm_guided._backends import Backend, Matcher
 from corellm_guided._closing.scanner import Frame, Next, Place
 from corellm_guided._closing.shapes import written
-from corellm_guided._regex.completion import complete
 
 _MAX_SCALAR = 400
 _END = b"\0"  # ends a proposal that has to end the document
@@ -56,7 +55,7 @@ def _proposals(place: Place) -> Iterator[bytes]:
         yield from [frame.closer] if frame else ()
         if place.next is Next.VALUE:
             yield from place.shape.values
-            yield from (b'"', b"[", b"{", *_DIGITS, b"-")
+            yield from (b'"', *place.shape.brackets, *_DIGITS, b"-")
         elif place.next is Next.KEY and frame:
             yield from _missing_keys(frame)
             yield b'"'
@@ -90,7 +89,7 @@ def _rest_of_string(place: Place) -> Iterator[bytes]:
         yield from (b"n", b"0", *_FILLERS, b'"')
         return
     rests = [
-        complete(pattern, content) for pattern in (shape.key_patterns if is_key else shape.patterns)
+        pattern.complete(content) for pattern in (shape.key_patterns if is_key else shape.patterns)
     ]
     texts = sorted((rest for rest in rests if rest), key=len)
     texts += ["a" * (least - len(content)) for least in shape.min_lengths if not is_key]

@@ -9,9 +9,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from corellm_guided._regex import tree
-from corellm_guided._regex.completion import longest_detour
-from corellm_guided._regex.reading import read
+from corellm_guided._regex.completion import Completer, completer
 from corellm_guided._schema.logic import members, types_of
 from corellm_guided._schema.lowering import BOUNDS
 
@@ -76,8 +74,7 @@ class Shapes:
             )
             return 2 + least + items
         if name == "string":
-            pattern = read(node.get("pattern", ""), search=True).tree
-            return 2 + max(node.get("minLength", 0), tree.lengths(pattern)[0])
+            return 2 + max(node.get("minLength", 0), completer(node.get("pattern", "")).shortest)
         return 1 if name in ("integer", "number") else 4
 
     def member_size(self, node: dict[str, Any], key: str) -> int:
@@ -93,7 +90,7 @@ class Shapes:
         yield from (len(written(value)) for value in node.get("enum", ()))
         yield from (len(str(node[key])) for key in (*BOUNDS, "multipleOf") if key in node)
         for pattern in [*patterns, node.get("pattern", "")]:
-            yield longest_detour(read(pattern, search=True).tree)
+            yield completer(pattern).detour
         if len(types := types_of(node)) > 1:
             yield from (self._size_as(node, name) for name in types)
         chosen = [*node.get("anyOf", ()), *node.get("prefixItems", ()), *patterns.values()]
@@ -147,6 +144,16 @@ class Shape:
         return sorted(dict.fromkeys([*_SIMPLEST, *self.listed_values, *texts]), key=len)
 
     @cached_property
+    def brackets(self) -> list[bytes]:
+        """First the one that opens the smaller value, which also leads out of a recursion."""
+
+        def size(name: str) -> int:
+            sizes = [self._shapes.size(node) for node in self._nodes if node.get("type") == name]
+            return min(sizes, default=0)
+
+        return [b"[", b"{"] if size("array") <= size("object") else [b"{", b"["]
+
+    @cached_property
     def required(self) -> list[dict[bytes, int]]:
         """For each node that requires keys: those, in quotes, and the size of each member."""
         return [
@@ -166,12 +173,12 @@ class Shape:
         return sorted(sizes, key=sizes.__getitem__)
 
     @cached_property
-    def patterns(self) -> list[tree.Tree]:
-        return [read(pattern, search=True).tree for pattern in self._given("pattern")]
+    def patterns(self) -> list[Completer]:
+        return [completer(pattern) for pattern in self._given("pattern")]
 
     @cached_property
-    def key_patterns(self) -> list[tree.Tree]:
-        return [read(p, search=True).tree for row in self._given("patternProperties") for p in row]
+    def key_patterns(self) -> list[Completer]:
+        return [completer(p) for row in self._given("patternProperties") for p in row]
 
     @cached_property
     def min_lengths(self) -> list[int]:

@@ -1,62 +1,114 @@
 """The shortest way to finish a text so that it matches a regex."""
 
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from corellm_guided._regex.reading import read
 from corellm_guided._regex.tree import Alt, Chars, Repeat, Seq, Tree, lengths
 
 _PREFERRED = "a0A1"
-_Places = dict[int, str]
-"""How much of the prefix has been matched -> the shortest text that was added behind it."""
+_MAX_MOVES = 4096
+_Work = tuple[int, int, Any] | None
+"""What is left to match: a node's id, how many of its parts are done, and the work behind it."""
+_State = frozenset[_Work]
 
 
-def complete(tree: Tree, prefix: str) -> str | None:
-    return _advance(tree, prefix, {0: ""}).get(len(prefix))
+class Completer:
+    """An automaton that is built as it is run, since a long string is asked about at each token."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.shortest = lengths(tree)[0]
+        self.detour = _longest_detour(tree)
+        """The most characters that the completion of any prefix has."""
+        self._nodes: dict[int, Tree] = {}
+        self._examples: dict[int, str] = {}
+        self._moves: dict[tuple[_State, str], _State] = {}
+        self._start = self._state([self._push(tree, None)])
+
+    def complete(self, prefix: str) -> str | None:
+        state = self._start
+        for char in prefix:
+            following = self._moves.get((state, char))
+            state = self._move(state, char) if following is None else following
+        return min(map(self._rest, state), key=lambda text: (len(text), text), default=None)
+
+    def _move(self, state: _State, char: str) -> _State:
+        if len(self._moves) >= _MAX_MOVES:
+            self._moves = {}
+        waiting = [(self._nodes[work[0]], work[2]) for work in state if work is not None]
+        following = self._state(rest for c, rest in waiting if isinstance(c, Chars) and char in c)
+        self._moves[state, char] = following = state if following == state else following
+        return following
+
+    def _push(self, node: Tree, rest: _Work) -> _Work:
+        self._nodes[id(node)] = node
+        return id(node), 0, rest
+
+    def _state(self, works: Iterable[_Work]) -> _State:
+        """Unfold each until it is done, or waits for a character."""
+        stack, seen, ready = list(works), set(), set()
+        while stack:
+            if (work := stack.pop()) in seen:
+                continue
+            seen.add(work)
+            if work is None or isinstance(self._nodes[work[0]], Chars):
+                ready.add(work)
+                continue
+            key, done, rest = work
+            node = self._nodes[key]
+            if isinstance(node, Alt):
+                stack += [self._push(item, rest) for item in node.items]
+            elif isinstance(node, Seq):
+                more = done < len(node.items)
+                stack.append(self._push(node.items[done], (key, done + 1, rest)) if more else rest)
+            elif isinstance(node, Repeat):
+                stack += [rest] if done >= node.least else []
+                if done != node.most:
+                    count = min(done + 1, node.least if node.most is None else node.most)
+                    stack.append(self._push(node.item, (key, count, rest)))
+        return frozenset(ready)
+
+    def _rest(self, work: _Work) -> str:
+        text = ""
+        while work is not None:
+            key, done, work = work
+            text += self._example(self._nodes[key], done)
+        return text
+
+    def _example(self, node: Tree, done: int = 0) -> str:
+        if isinstance(node, Repeat):
+            return self._whole(node.item) * (node.least - done) if done < node.least else ""
+        if isinstance(node, Seq):
+            return "".join(map(self._whole, node.items[done:]))
+        if isinstance(node, Alt):
+            return min(map(self._whole, node.items), key=len)
+        ranges = node.ranges if isinstance(node, Chars) else ()
+        inside = [char for char in _PREFERRED if char in Chars(ranges)]
+        inside += [chr(max(low, 32)) for low, high in ranges if high >= 32]
+        return inside[0] if inside else "".join(chr(low) for low, _ in ranges[:1])
+
+    def _whole(self, node: Tree) -> str:
+        if id(node) not in self._examples:
+            self._examples[id(node)] = self._example(node)
+        return self._examples[id(node)]
 
 
-def _advance(tree: Tree, prefix: str, places: _Places) -> _Places:
-    if not places:
-        return places
-    if isinstance(tree, Seq):
-        for item in tree.items:
-            places = _advance(item, prefix, places)
-        return places
-    reached: _Places = {}
-    if isinstance(tree, Alt):
-        for item in tree.items:
-            _keep_shorter(reached, _advance(item, prefix, places))
-    elif isinstance(tree, Repeat):
-        for _ in range(tree.least):
-            places = _advance(tree.item, prefix, places)
-        reached, count = dict(places), tree.least
-        while places and count != tree.most:
-            places = _keep_shorter(reached, _advance(tree.item, prefix, places))
-            count += 1
-    elif isinstance(tree, Chars) and tree.ranges:
-        reached = {at + 1: "" for at in places if at < len(prefix) and prefix[at] in tree}
-        if len(prefix) in places:
-            reached.setdefault(len(prefix), places[len(prefix)] + _example(tree))
-    return reached
+@lru_cache(maxsize=256)
+def completer(pattern: str) -> Completer:
+    """For the `pattern` of a schema."""
+    return Completer(read(pattern, search=True).tree)
 
 
-def _keep_shorter(best: _Places, found: _Places) -> _Places:
-    better = {at: text for at, text in found.items() if at not in best or len(text) < len(best[at])}
-    best |= better
-    return better
-
-
-def _example(chars: Chars) -> str:
-    lowest = [chr(max(low, 32)) for low, high in chars.ranges if high >= 32]
-    return next(c for c in [*_PREFERRED, *lowest, chr(chars.ranges[0][0])] if c in chars)
-
-
-def longest_detour(tree: Tree) -> int:
-    """The most characters that the shortest completion of any prefix can have."""
+def _longest_detour(tree: Tree) -> int:
     if isinstance(tree, Seq):
         worst = rest = 0
         for item in reversed(tree.items):
-            worst = max(worst, longest_detour(item) + rest)
+            worst = max(worst, _longest_detour(item) + rest)
             rest += lengths(item)[0]
         return worst
     if isinstance(tree, Alt):
-        return max(map(longest_detour, tree.items))
+        return max(map(_longest_detour, tree.items))
     if isinstance(tree, Repeat):
-        return longest_detour(tree.item) + max(0, tree.least - 1) * lengths(tree.item)[0]
+        return _longest_detour(tree.item) + max(0, tree.least - 1) * lengths(tree.item)[0]
     return 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
 Ranges = tuple[tuple[int, int], ...]
 LAST_CHAR = 0x10FFFF
@@ -60,7 +61,7 @@ def merge(ranges: Iterable[tuple[int, int]]) -> Ranges:
 def invert(ranges: Iterable[tuple[int, int]]) -> Ranges:
     """The other characters, without the surrogates, which UTF-8 cannot hold."""
     taken = [(-1, -1), *merge([*ranges, (0xD800, 0xDFFF)]), (LAST_CHAR + 1, LAST_CHAR + 1)]
-    between = ((left[1] + 1, right[0] - 1) for left, right in zip(taken, taken[1:], strict=False))
+    between = ((left[1] + 1, right[0] - 1) for left, right in pairwise(taken))
     return tuple((low, high) for low, high in between if low <= high)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import jsonschema
 import referencing.jsonschema
 from jsonschema.exceptions import best_match
-from jsonschema_specifications import REGISTRY
+from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped]
 from referencing.exceptions import Unresolvable
 
 from corellm_guided._regex.reading import read

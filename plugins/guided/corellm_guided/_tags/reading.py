@@ -68,6 +68,12 @@ def read_tags(given: Any, closed_objects: bool, vocabulary: Vocabulary) -> Tags:
         return Tags(body, None, str(error))
 
 
+def json_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Those of a `json_schema` part that differ from their defaults."""
+    usual = (None, False, "json", [])
+    return {k: v for k, v in given.items() if k not in ("type", "json_schema") and v not in usual}
+
+
 def _as_format(given: dict[str, Any]) -> dict[str, Any]:
     tags = []
     for at, one in enumerate(_field(given, "structures", list, "#")):
@@ -110,10 +116,8 @@ def _closed(kind: str, given: dict[str, Any], path: str) -> Part:
         pattern = _field(given, "pattern", str, path)
         return Pattern(pattern, read_regular(f"regex at {path}", pattern))
     if kind == "json_schema":
-        options = {k: v for k, v in given.items() if k not in ("type", "json_schema")}
-        for name, value in options.items():
-            if value is not None and value is not False and value not in ("json", []):
-                raise _ExoticError(f"{name}={value!r}")
+        for name, value in json_options(given).items():
+            raise _ExoticError(f"{name}={value!r}")
         return Json(_field(given, "json_schema", Schema, path))
     if kind == "tag":
         begin, rest = _tag(given, path)
@@ -184,7 +188,7 @@ def _triggered(given: dict[str, Any], path: str, before: str | None) -> Part:
 def _field(given: dict[str, Any], name: str, wanted: type, path: str) -> Any:
     value = given.get(name)
     if not isinstance(value, wanted) or value == []:
-        words = {list: "a non-empty list", str: "a string"}.get(wanted, "a schema")
+        words = {"list": "a non-empty list", "str": "a string"}.get(wanted.__name__, "a schema")
         _refuse(path, f"{name} must be {words}")
     return value
 
