@@ -86,10 +86,6 @@ class Vocabulary:
             tokens.append(token)
         return tokens[::-1]
 
-    def quick_spelling(self, text: bytes) -> list[int] | None:
-        """One token for the text if there is one, which is what most short texts have."""
-        return self.ids[text][:1] if text in self.ids else self.spell(text)
-
     def text(self, tokens: Iterable[int]) -> bytes:
         return b"".join([self.tokens[token] for token in tokens])
 

@@ -61,11 +61,15 @@ HARD = [
     {"type": "array", "items": STRING | {"format": "date-time"}, "minItems": 1},
     {"type": "array", "items": {"enum": ["a", "a much longer one", {"k": [1, 2]}]}, "minItems": 3},
     {"type": "object", "patternProperties": {"^k[0-9]{3}$": PAIR}, "additionalProperties": False},
-    {"type": "object", "properties": {"next": {"$ref": "#"}, "to": STRING | {"format": "email"}}, "required": ["to"]},
+    {
+        "type": "object",
+        "properties": {"next": {"$ref": "#"}, "to": STRING | {"format": "email"}},
+        "required": ["to"],
+    },
     {"anyOf": [PAIR, {"type": "array", "items": {"$ref": "#"}, "minItems": 2}]},
     {"type": "object", "minProperties": 3},
     {},
-]  # fmt: skip
+]
 
 
 def test_a_random_model_closes_every_document(random_llm):

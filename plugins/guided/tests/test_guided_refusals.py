@@ -43,7 +43,7 @@ BAD = [
     ({"grammar": 'root ::= "a" missing'}, "missing"),
     ({"grammar": 'start: "a"\nother: ("b"'}, "line 2, column 12"),
     ({"grammar": "start: start"}, "no text"),
-    ({"grammar": 'start: a\na[max_tokens=2]: /.*/'}, "max_tokens="),
+    ({"grammar": "start: a\na[max_tokens=2]: /.*/"}, "max_tokens="),
     ({"json": ""}, "not valid JSON"),
     ({"json": '{"type": '}, "column 10"),
     ({"json": "[]"}, "object or a boolean"),
@@ -57,8 +57,14 @@ BAD = [
     ({"json": required({"$ref": "#/$defs/gone"})}, "#/properties/a: .*gone"),
     ({"json": {"$ref": "#"}}, "lead back"),
     ({"json": required({"$ref": "#"})}, "unsatisfiable at #.*hold another"),
-    ({"json": required({"type": "integer", "minimum": 5, "maximum": 1})}, "unsatisfiable at #/properties/a"),
-    ({"json": required({"type": "string", "enum": [1]}), "backend": "xgrammar"}, "unsatisfiable at #/properties/a"),
+    (
+        {"json": required({"type": "integer", "minimum": 5, "maximum": 1})},
+        "unsatisfiable at #/properties/a",
+    ),
+    (
+        {"json": required({"type": "string", "enum": [1]}), "backend": "xgrammar"},
+        "unsatisfiable at #/properties/a",
+    ),
     ({"json": nested(200)}, "128 levels"),
     ({"json": {"description": "x" * 2**20}}, "limit is 1048576"),
     ({"json": {"anyOf": [{}] * 20_001}}, "20000 subschemas"),
@@ -72,7 +78,7 @@ BAD = [
     ({"structural_tag": tags(begin="<f</s>")}, "special token"),
     ({"structural_tag": {"format": {"type": "or", "element": []}}}, "Did you mean 'elements'"),
     ({"structural_tag": {"format": {"type": "nonsense"}}}, "nonsense"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("settings", "cause"), BAD, ids=[cause for _, cause in BAD])
@@ -186,7 +192,7 @@ def test_a_constraint_needs_a_tokenizer(make_speaker):
 
 def test_importing_the_plugin_loads_no_heavy_library():
     heavy = {"torch", "pydantic", "jsonschema", "llguidance", "xgrammar", "outlines_core"}
-    code = "import sys, corellm_guided; corellm_guided.GuidedDecodingParams(json={}); print(*sys.modules)"
+    code = "import sys, corellm_guided as g; g.GuidedDecodingParams(json={}); print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )

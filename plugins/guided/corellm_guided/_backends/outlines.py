@@ -24,6 +24,7 @@ _ABILITIES = Abilities(
     frozenset({"maxLength"}), spell=lambda pattern: tree.spell(tree.inside_quotes(pattern))
 )
 _BUILDER = Path(__file__).with_name("outlines_builder.py")
+_LEAD = "a"
 _MAX_KEPT_MASKS = 1024
 _SCALARS = [{"type": name} for name in ("string", "number", "boolean", "null")]
 _FLAT = [
@@ -63,7 +64,7 @@ class Outlines(Backend):
 
     def _build(self, job: dict[str, Any]) -> Grammar:
         """In a process of its own: a table can take minutes and gigabytes, with the GIL held."""
-        job |= {"tokens": self.vocabulary.ids, "end": self.vocabulary.end}
+        job |= {"tokens": self.vocabulary.ids, "end": self.vocabulary.end, "lead": _LEAD}
         command = [sys.executable, "-P", str(_BUILDER)]
         try:
             done = subprocess.run(
@@ -78,7 +79,8 @@ class Outlines(Backend):
         return Grammar(self, _Table(pickle.loads(done.stdout)), size=size)
 
     def start(self, grammar: Grammar) -> _Walk:
-        return _Walk(grammar.compiled, [grammar.compiled.index.get_initial_state()])
+        index, lead = grammar.compiled.index, self.vocabulary.ids[_LEAD.encode()][0]
+        return _Walk(grammar.compiled, [index.get_next_state(index.get_initial_state(), lead)])
 
     def accept(self, matcher: _Walk, token: int) -> bool:
         state = matcher.table.index.get_next_state(matcher.states[-1], token)

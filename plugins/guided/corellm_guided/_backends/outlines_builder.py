@@ -21,8 +21,9 @@ def main() -> None:
             if "regex" in job
             else build_regex_from_schema(job["schema"], job["whitespace"])
         )
-        # Without the anchor it would not go on past a text that matches already.
-        index = Index(f"(?:{regex})$", Vocabulary(job["end"], job["tokens"]))
+        # Without the anchor it would not go on past a text that matches already. With it, it
+        # cannot start on a regex that matches the empty text, so matchers start behind a lead.
+        index = Index(f"{job['lead']}(?:{regex})$", Vocabulary(job["end"], job["tokens"]))
     except (TypeError, ValueError) as error:
         sys.exit(str(error))
     pickle.dump(index, sys.stdout.buffer)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from corellm_guided._closing.scanner import Next, Place
-from corellm_guided._closing.search import find_ending
+from corellm_guided._closing.search import Search
 from corellm_guided._closing.shapes import Shapes
 from corellm_guided._thinking import Phase
 from corellm_guided._vocabulary import Mask, allowed, first_allowed
@@ -41,6 +41,7 @@ class Budget:
         self._backend, self._matcher, self._ends = guide.backend, guide.matcher, guide.ends
         self._vocabulary = vocabulary = guide.backend.vocabulary
         self._max_tokens, self._reach = max_tokens, shapes.reach
+        self._finder = Search(guide.backend, guide.matcher)
         self._plain = vocabulary.plain
         self._end_bits = vocabulary.mask([*guide.ends, vocabulary.end])
         start = Place(Next.VALUE, shapes.root)
@@ -194,5 +195,5 @@ class Budget:
         return complete
 
     def _search(self, place: Place, tokens: int) -> Ending | None:
-        text = find_ending(self._backend, self._matcher, place, tokens * _BYTES_PER_TOKEN)
+        text = self._finder.find(place, tokens * _BYTES_PER_TOKEN)
         return None if text is None else self._vocabulary.spell(text, without=self._ends)

@@ -3,41 +3,65 @@
 import json
 import string
 from collections.abc import Iterable, Iterator
-from itertools import product
+from functools import lru_cache
+from itertools import chain, product
 
 from corellm_guided._backends import Backend, Matcher
 from corellm_guided._closing.scanner import Frame, Next, Place
 from corellm_guided._closing.shapes import written
 
 _MAX_SCALAR = 400
+_MAX_KNOWN = 256
 _END = b"\0"  # ends a proposal that has to end the document
 _DIGITS = [char.encode() for char in string.digits]
 _ASCII = dict.fromkeys("a0A1" + string.digits + string.ascii_letters + string.punctuation + " ")
 _FILLERS = [char.encode() for char in _ASCII if char != '"'] + [bytes([b]) for b in range(128, 245)]
 
 
-def find_ending(backend: Backend, matcher: Matcher, place: Place, limit: int) -> bytes | None:
-    """Text that completes the document, or None if that takes over `limit` bytes."""
-    ending, taken = b"", 0
-    try:
-        while place.frame is not None or place.in_string or not backend.is_complete(matcher):
-            for text in _proposals(place):
-                tokens = backend.vocabulary.quick_spelling(text.removesuffix(_END))
-                if not tokens or not backend.accept_all(matcher, tokens):
-                    continue
-                if not text.endswith(_END) or backend.is_complete(matcher):
-                    text = text.removesuffix(_END)
+class Search:
+    """For one sequence. It leaves the matcher where it found it."""
+
+    def __init__(self, backend: Backend, matcher: Matcher) -> None:
+        self._backend, self._matcher = backend, matcher
+        self._spell = lru_cache(maxsize=1024)(backend.vocabulary.spell)
+        # What followed a value in each frame. Most searches differ only in their first bytes.
+        self._known: dict[Frame, bytes] = {}
+
+    def find(self, place: Place, limit: int) -> bytes | None:
+        """Text that completes the document, or None if that takes over `limit` bytes."""
+        backend, matcher = self._backend, self._matcher
+        ending, taken, passed = b"", 0, {}
+        try:
+            while place.frame is not None or place.in_string or not backend.is_complete(matcher):
+                proposals = _proposals(place)
+                if place.next is Next.SEPARATOR and place.frame is not None:
+                    passed[place.frame] = len(ending)
+                    if place.frame in self._known:
+                        proposals = chain([self._known[place.frame] + _END], proposals)
+                text, count = self._take_first(proposals)
+                ending, taken = ending + text.removesuffix(_END), taken + count
+                if not text or len(ending) > limit:
+                    return None
+                if text.endswith(_END):
                     break
-                backend.rollback(matcher, len(tokens))
-            else:
-                return None
-            ending, taken, place = ending + text, taken + len(tokens), place.after(text)
-            if len(ending) > limit:
-                return None
+                place = place.after(text)
+        finally:
+            if taken:
+                backend.rollback(matcher, taken)
+        if len(self._known) > _MAX_KNOWN:
+            self._known.clear()
+        self._known |= {frame: ending[start:] for frame, start in passed.items()}
         return ending
-    finally:
-        if taken:
-            backend.rollback(matcher, taken)
+
+    def _take_first(self, proposals: Iterable[bytes]) -> tuple[bytes, int]:
+        """Advance by the first legal one. Return it, and how many tokens it took."""
+        for text in proposals:
+            tokens = self._spell(text.removesuffix(_END))
+            if tokens and self._backend.accept_all(self._matcher, tokens):
+                if not text.endswith(_END) or self._backend.is_complete(self._matcher):
+                    return text, len(tokens)
+                self._backend.rollback(self._matcher, len(tokens))
+        return b"", 0
 
 
 def _proposals(place: Place) -> Iterator[bytes]:
