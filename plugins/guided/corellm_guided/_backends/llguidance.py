@@ -20,6 +20,10 @@ from corellm_guided._vocabulary import Mask, Vocabulary
 # The options go last, so that errors give the line numbers of the user's grammar.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 _BYTES_PER_CHAR = 100
+# Sets of tokens that are allowed wholesale where a string has room for them. The default's steps
+# of 10 and 30 characters leave thousands of tokens to be tried one by one in a bounded string.
+_IN_STRING = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [_IN_STRING + count for count in ("{1,8}", "{1,12}", "{1,16}", "+")]
 _STATEFUL_OPTION = re.compile(r"(?m)^[ \t]*\w+\s*\[[^]\n]*\b(stop|max_tokens|temperature)\s*=")
 
 
@@ -43,7 +47,7 @@ class LLGuidance(Backend):
 
     def __init__(self, vocabulary: Vocabulary, timeout: float) -> None:
         super().__init__(vocabulary, timeout)
-        self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)))
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)), slices=_SLICES)
         self._executor = LLExecutor()
 
     def compile(self, constraint: Constraint, parsed: Any) -> Grammar:
@@ -89,7 +93,8 @@ class LLGuidance(Backend):
         return matcher.validate_tokens(tokens) == len(tokens) and matcher.consume_tokens(tokens)
 
     def accept_each(self, jobs: list[tuple[LLMatcher, int]]) -> Sequence[bool]:
-        return self._executor.consume_token_par(jobs)
+        # A token takes microseconds, which is less than waking the pool's threads does.
+        return [matcher.consume_token(token) for matcher, token in jobs]
 
     def rollback(self, matcher: LLMatcher, count: int) -> None:
         matcher.rollback(count)

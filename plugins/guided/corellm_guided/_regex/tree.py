@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 
 Ranges = tuple[tuple[int, int], ...]
@@ -92,7 +93,12 @@ def repeat(item: Tree, least: int, most: int | None) -> Tree:
 
 
 def literal(text: str) -> Tree:
-    return seq(*[Chars(((ord(char), ord(char)),)) for char in text])
+    return _one_char(text) if len(text) == 1 else Seq(tuple(map(_one_char, text)))
+
+
+@lru_cache(maxsize=4096)
+def _one_char(char: str) -> Chars:
+    return Chars(((ord(char), ord(char)),))
 
 
 def one_of(texts: Iterable[str], depth: int = 3) -> Tree:
@@ -152,9 +158,10 @@ def spell(tree: Tree) -> str:
         item = spell(tree.item) if isinstance(tree.item, Chars) else f"(?:{spell(tree.item)})"
         return f"{item}{{{tree.least},{'' if tree.most is None else tree.most}}}"
     assert isinstance(tree, Chars), "anchors are resolved as a regex is read"
-    ranges, others = tree.ranges, invert(tree.ranges)
+    ranges = tree.ranges
     if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:
         return _char(ranges[0][0])
+    others = invert(ranges)
     if not ranges or not others:
         return r"[\s\S]" if ranges else r"[^\s\S]"
     negated = ranges[-1][1] == LAST_CHAR

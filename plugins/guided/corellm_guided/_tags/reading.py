@@ -70,7 +70,7 @@ def read_tags(given: Any, closed_objects: bool, vocabulary: Vocabulary) -> Tags:
 
 def json_options(given: dict[str, Any]) -> dict[str, Any]:
     """Those of a `json_schema` part that differ from their defaults."""
-    usual = (None, False, "json", [])
+    usual: tuple[Any, ...] = (None, False, "json", [])
     return {k: v for k, v in given.items() if k not in ("type", "json_schema") and v not in usual}
 
 
