@@ -11,7 +11,7 @@ demo: $(VENV)/installed
 		--max-tokens 60 "Explain gravity in one sentence."
 
 test: $(VENV)/installed
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 test-gpu: $(VENV)/installed
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"

@@ -27,7 +27,12 @@ async def _measure(load: Load, model: str | None) -> Figures:
 
     async def one(http: aiohttp.ClientSession, prompt: list[int]) -> tuple[float, float]:
         """Return the seconds to the first chunk, and to the last."""
-        body = {"model": model, "prompt": prompt, "max_tokens": load.output_len, "stream": True}
+        body: dict[str, object] = {
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": load.output_len,
+            "stream": True,
+        }
         body |= {"ignore_eos": True, "stream_options": {"include_usage": True}}
         async with seats:
             start = time.perf_counter()

@@ -71,6 +71,8 @@ def _describe(error: RequestValidationError) -> ApiError:
         return ApiError(400, f"The body is not valid JSON: {reason}, at character {at}.")
     if isinstance(problems[0].get("input"), bytes):
         return ApiError(400, "Send the body as JSON, with Content-Type: application/json.")
+    # Of a union's alternatives, the one that only broke a limit is the one that was meant.
+    problems = [problem for problem in problems if problem["type"] == "too_long"] or problems
     sentences = []
     for problem in problems[:4]:
         place, message = ".".join(map(str, problem["loc"][1:])), problem["msg"]

@@ -153,6 +153,7 @@ def test_soak(serve):
         elif kind == "stop":
             body |= {"stop": alphabet[start + 1 + count], "max_tokens": 20}
         elif kind == "choice":
+            expected = expected[0]  # few enough grammars that the first wave compiles them all
             body |= {"guided_choice": [expected, "other"], "max_tokens": 20}
         body |= {"stream": kind in ("stream", "leave")} | ({"top_p": 7} if kind == "bad" else {})
         async with http.post(path, json=body | (ENDLESS if kind == "leave" else {})) as response:

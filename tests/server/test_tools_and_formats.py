@@ -104,7 +104,7 @@ def test_llama3_json_calls(serve):
 
 
 def test_a_cut_off_call_is_not_reported_as_complete(serve):
-    assert ask(serve(**HERMES), COUNT, tools=TOOLS, max_tokens=37)[2:] == [
+    assert ask(serve(**HERMES), COUNT, tools=TOOLS, max_tokens=38)[2:] == [
         [["count", '{"n":']],
         "length",
     ]
