@@ -23,6 +23,7 @@ from corellm_guided._vocabulary import Mask, Vocabulary
 
 # Its own minLength and maxLength ban escapes and let a raw tab in, so lengths become patterns.
 _ABILITIES = Abilities(frozenset({*BOUNDS, "prefixItems"}))
+_MAX_UNROLLED = 64  # it precomputes the masks of a repeat only if that is written out
 _ROWS_PER_THREAD = 32  # it starts its threads anew for each batch, which few masks do not repay
 _HEX_PATTERN = re.compile(r'Regex\("\^([0-9a-f]*)\$", json_string=true\)')
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+: (Check failed: .*? is false: )?")
@@ -148,6 +149,10 @@ def _ebnf(part: tree.Tree) -> str:
     if isinstance(part, tree.Alt):
         return f"({' | '.join(map(_ebnf, part.items))})"
     if isinstance(part, tree.Repeat):
-        return f"({_ebnf(part.item)}){{{part.least},{'' if part.most is None else part.most}}}"
+        item = f"({_ebnf(part.item)})"
+        if part.most and part.most <= _MAX_UNROLLED and isinstance(part.item, tree.Alt):
+            optional = part.most - part.least
+            return f"{item} " * part.least + f"({item} " * optional + ")?" * optional
+        return f"{item}{{{part.least},{'' if part.most is None else part.most}}}"
     assert isinstance(part, tree.Chars)
     return "[" + "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in part.ranges) + "]"
