@@ -9,6 +9,7 @@ fail, their prompts hold every token that may be sampled, and sampling is very h
 """
 
 import argparse
+import gc
 import json
 import random
 import statistics
@@ -75,6 +76,7 @@ def run(name: str, args: argparse.Namespace) -> dict[str, Any]:
             tokens = []
             for llm in (plain, drafting):
                 llm.reset_prefix_cache()
+                gc.collect()  # or one side would pay for the other's garbage
                 start = time.perf_counter()
                 if question:
                     params = SamplingParams(temperature=0, max_tokens=args.tokens)

@@ -13,6 +13,7 @@ from corellm.async_llm import AsyncLLM
 from corellm.errors import EngineDeadError
 from corellm.frontend.client import Generation
 from corellm.frontend.intake import Prompt
+from corellm.frontend.results import Result
 from corellm.inputs import random_uuid
 from corellm.outputs import RequestOutput
 from corellm.plugins.serving import ModelNames
@@ -23,6 +24,7 @@ from corellm.server.options import ServerOptions
 
 MAX_SEQUENCES = 1024  # prompts times choices, in one request
 MAX_PROMPT_TOKENS = 2**22  # counted once for each choice
+MAX_LOGPROBS = 2**21  # entries that one request could come to hold
 
 
 class Service:
@@ -125,6 +127,9 @@ class Answer(Response):
         # One request gets half of the slots at most, so that others need not wait for its end.
         window = max(1, self._service.front.facts.max_num_seqs // 2)
         await generation.start(self._id, prompts, self._params, self._keywords, window)
+        if (size := sum(map(self._most_logprobs, generation.results))) > MAX_LOGPROBS:
+            message = f"This asks for up to {size} logprobs, over {MAX_LOGPROBS}. Lower max_tokens."
+            raise ApiError(400, message, "logprobs")
         self._prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         if self._body.stream:
             await self._stream(generation, send)
@@ -133,6 +138,12 @@ class Answer(Response):
         choices.sort(key=lambda choice: choice["index"])
         whole = self._head | {"choices": choices, "usage": self._usage()}
         await json_response(whole)(scope, receive, send)
+
+    def _most_logprobs(self, result: Result) -> int:
+        params = result.params
+        output = self._choices * (params.max_tokens or 0)
+        asked = (params.prompt_logprobs, len(result.prompt.token_ids)), (params.logprobs, output)
+        return sum((top + 1) * tokens for top, tokens in asked if top is not None)
 
     async def _choices_of(self, generation: Generation) -> AsyncIterator[list[dict[str, Any]]]:
         async for index, output in generation:

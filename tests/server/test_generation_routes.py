@@ -169,6 +169,7 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
         (TEXT, {"prompt": ["a"] * 9, "n": 128}, 400, "limit of 1024"),
         (TEXT, {"prompt": "a", "stop": ["a"] * 33}, 400, "32"),
         (TEXT, {"prompt": "a", "logprobs": 21}, 400, "max_logprobs"),
+        (TEXT, {"prompt": ["a"] * 8, "n": 128, "logprobs": 20, "max_tokens": 120}, 400, "up to"),
         (TEXT, {"prompt": "a", "max_tokens": 0}, 400, "echo"),
         (TEXT, {"prompt": "a", "lora_request": {"lora_path": "/etc"}}, 400, "Unknown field"),
         (TEXT, {"prompt": "a", "guided_jsn": {}}, 400, "Did you mean 'guided_json'"),

@@ -126,9 +126,7 @@ def test_a_client_that_leaves_frees_its_blocks(serve, stream, middleware):
 
 def test_a_huge_request_and_a_stalled_reader_hold_up_nobody(serve):
     server = serve()
-    huge = server.open(
-        TEXT, ENDLESS | {"prompt": ["a"] * 8, "n": 128, "stream": True, "logprobs": 5}
-    )
+    huge = server.open(TEXT, ENDLESS | {"prompt": ["a"] * 8, "n": 128, "stream": True})
     server.wait_for(lambda: server.metric("num_requests_running"))
     assert server.send(TEXT, ENDLESS | {"max_tokens": 50}).data["usage"]["completion_tokens"] == 50
     assert server.metric("num_requests_running") == 8
