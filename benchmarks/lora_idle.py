@@ -18,7 +18,7 @@ engines = [
     LLM(model, gpu_memory_utilization=0.45, **engine_settings([n])) for n in ("short", "lora")
 ]
 seconds: list[list[float]] = [[], []]
-for number in range(7):
+for number in range(5):
     for llm, own in zip(engines, seconds, strict=True):
         gc.collect()
         own.append(round(run_round("corellm", llm, model, "short", number)["seconds"], 3))

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import difflib
 import json
-import math
 import numbers
 import types
 import typing
@@ -49,7 +48,7 @@ def _matches(value: Any, hint: Any) -> bool:
         return isinstance(value, str | int) and value in typing.get_args(hint)
     if origin in (int, float):
         kind = numbers.Integral if origin is int else numbers.Real
-        return isinstance(value, kind) and not isinstance(value, bool) and math.isfinite(value)
+        return isinstance(value, kind) and not isinstance(value, bool) and abs(value) < 1e300
     if origin is list:
         return isinstance(value, list | tuple)
     return isinstance(value, Mapping if origin is dict else origin)
@@ -82,11 +81,14 @@ def check_fields(options: Any) -> None:
 
 
 def integer(text: str) -> int:
-    """Parse an integer flag: 4096, 4k (4,000) or 4K (4,096), and likewise m, M, g and G."""
+    """Parse an integer flag: 4096, 4k (4,000) or 4K (4,096), and likewise m and g. auto is -1."""
+    if text == "auto":
+        return -1
     power = "kmg".find(text[-1:].lower()) + 1
     if not text or not power:
         return int(text)
-    return int(float(text[:-1]) * (1024 if text[-1].isupper() else 1000) ** power)
+    size = float(text[:-1]) * (1024 if text[-1].isupper() else 1000) ** power
+    return int(f"{size:.0f}")  # inf and nan are then a ValueError too
 
 
 def _flag_settings(hint: Any) -> dict[str, Any]:

@@ -57,14 +57,15 @@ class AsyncLLM:
                 if not output.finished:
                     yield output
         finally:
-            del self._running[request_id]
+            if self._running.get(request_id) is generation:
+                del self._running[request_id]
             generation.close()
         yield output  # after the id is free, since readers often stop here
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests. Each yields a last output with "abort". Unknown ids are passed over."""
         for name in [request_id] if isinstance(request_id, str) else request_id:
-            if (generation := self._running.get(name)) is None:
+            if (generation := self._running.pop(name, None)) is None:
                 continue
             if generation.loop is asyncio.get_running_loop():
                 generation.abort()

@@ -82,7 +82,7 @@ class EngineArgs:
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dataclass_fields__:
             self.plugin_options[name] = value
-        elif value is None:  # as from a flag that was not given
+        elif value is None or (name == "max_model_len" and value in (-1, "auto")):  # not set
             vars(self).pop(name, None)
         elif hasattr(value, "__fspath__"):
             vars(self)[name] = str(value)

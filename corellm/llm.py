@@ -4,7 +4,8 @@ import itertools
 import numbers
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -37,7 +38,8 @@ class LLM:
         self._host = EngineHost(assets)
         self._front = Front(assets, self._host.facts)
         self._finalizer = weakref.finalize(self, self._host.close)
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
+        self._user: threading.Thread | None = None
         self._numbers = itertools.count()
 
     def generate(
@@ -103,7 +105,7 @@ class LLM:
         host, final = self._host, RequestOutputKind.FINAL_ONLY
         results: list[Result] = []
         requests: list[Request] = []
-        with self._lock:
+        with self._turn():
             host.check_workers()
             try:
                 for position, item in enumerate(batch):
@@ -121,6 +123,17 @@ class LLM:
                 raise
             self._drive(results, requests, Progress(len(results), use_tqdm))
         return [output for result in results if (output := result.take()) is not None]
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self._user is threading.current_thread():
+            raise RuntimeError("An LLM cannot be called from inside one of its own calls.")
+        with self._lock:
+            self._user = threading.current_thread()
+            try:
+                yield
+            finally:
+                self._user = None
 
     def _drive(self, results: list[Result], requests: list[Request], progress: Progress) -> None:
         host = self._host
@@ -164,13 +177,13 @@ class LLM:
         return [*self._host.metrics(), *self._front.stats.collect()]
 
     def reset_prefix_cache(self) -> bool:
-        with self._lock:
+        with self._turn():
             self._host.engine.scheduler.cache.forget()
         return True
 
     def close(self) -> None:
         """Give back the memory and end any workers. Dropping the last reference does so too."""
-        with self._lock:
+        with self._turn():
             self._finalizer()
 
     exit = shutdown = close

@@ -99,7 +99,7 @@ class SamplingParams:
             if isinstance(given.get(name), tuple | set | frozenset | range):
                 given[name] = list(given[name])
         if isinstance(self.stop, str):
-            self.stop = [self.stop]
+            self.stop = [self.stop] if self.stop else []
         if isinstance(self.logit_bias, Mapping):  # JSON spells its keys as strings
             self.logit_bias = {
                 int(token) if isinstance(token, str) and token.isdecimal() else token: bias
@@ -118,6 +118,8 @@ class SamplingParams:
         for name in ("top_p", "repetition_penalty"):
             if getattr(self, name) <= 0:
                 raise ValueError(f"{name} must be above 0, got {getattr(self, name)}.")
+        if self.truncate_prompt_tokens == 0:
+            raise ValueError("truncate_prompt_tokens must be above 0, or -1 for what fits.")
         if self.best_of is not None and self.best_of < self.n:
             raise ValueError(f"best_of ({self.best_of}) must be at least n ({self.n}).")
         if vars(self).get("max_tokens") is not None and self.min_tokens > vars(self)["max_tokens"]:
@@ -147,10 +149,10 @@ class SamplingParams:
 
 _FIELDS = typing.get_type_hints(SamplingParams)
 _MINIMUM = {
-    **dict.fromkeys(["n", "best_of", "max_tokens", "truncate_prompt_tokens"], 1),
+    **dict.fromkeys(["n", "best_of", "max_tokens"], 1),
     **dict.fromkeys(["temperature", "min_p", "min_tokens", "logprobs", "prompt_logprobs"], 0),
     **dict.fromkeys(["presence_penalty", "frequency_penalty"], -2),
-    "top_k": -1,
+    **dict.fromkeys(["top_k", "truncate_prompt_tokens"], -1),
 }
 _MAXIMUM = {
     **dict.fromkeys(["n", "best_of"], _MAX_CHOICES),

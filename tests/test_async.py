@@ -61,6 +61,7 @@ def test_abort_ends_the_stream_and_frees_its_blocks(engine):
         with pytest.raises(ValueError, match="'mine' is running already"):
             await anext(engine.generate("a", SamplingParams(), "mine"))
         await engine.abort(["mine", "unknown"])
+        await collect(engine.generate("a", SamplingParams(max_tokens=1), "mine"))  # the id is free
         outputs = await collect(stream)
         await assert_drains(engine)
         return outputs[-1]

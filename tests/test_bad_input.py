@@ -19,6 +19,7 @@ from corellm.testing import metric
         ({"top_k": 2.5}, "top_k must be an integer"),
         ({"top_k": -2}, "top_k must be at least -1"),
         ({"min_p": float("inf")}, "min_p must be a finite number"),
+        ({"seed": 10**400}, "seed must be an integer"),
         ({"n": 0}, "n must be at least 1"),
         ({"n": 3, "best_of": 2}, "best_of (2) must be at least n (3)"),
         ({"max_tokens": 0}, "max_tokens must be at least 1"),
@@ -89,6 +90,8 @@ def test_every_form_of_prompt_means_the_same(shared_llm):
     results += shared_llm.generate("x" * 200 + "Hi", params)
     assert [result.outputs for result in results] == [results[0].outputs] * 13
     assert shared_llm.generate([]) == []
+    params.truncate_prompt_tokens = -1
+    assert len(shared_llm.generate("x" * 200, params)[0].prompt_token_ids) == 127
 
 
 @pytest.mark.parametrize(
@@ -98,6 +101,7 @@ def test_every_form_of_prompt_means_the_same(shared_llm):
         ({"max_model_len": 513}, "513 is more than the 512 positions"),
         ({"gpu_memory_utilization": 90}, "at most 1, got 90"),
         ({"gpu_memory_utilization": float("nan")}, "must be a finite number"),
+        ({"chat_template": "{% if %}"}, "chat template failed"),
         ({"block_size": 0}, "block_size must be at least 1"),
         ({"dtype": "int8"}, "dtype must be 'auto' or 'bfloat16'"),
         ({"device": "tpu"}, "device must be"),

@@ -192,3 +192,9 @@ def test_host_work_and_memory_grow_linearly_with_the_queue(scripted):
     few, many = cost(50), cost(500)
     assert many[0] < 11 * few[0]
     assert many[1] < 12 * few[1]
+
+
+def test_a_call_from_inside_a_call_fails_alone(shared_llm):
+    params = SamplingParams(logits_processors=[lambda ids, logits: shared_llm.generate("b")])
+    assert "inside one of its own calls" in shared_llm.generate("a", params)[0].error
+    assert shared_llm.generate("a")[0].error is None

@@ -140,11 +140,11 @@ def test_a_conversation_gets_one_bos_by_every_route(scripted, tmp_path):
     assert ids.prompt_token_ids == [256, 256, 1]
 
 
-def test_chat_renders_templates_tools_and_parts(shared_llm, tmp_path):
+def test_chat_renders_templates_tools_and_parts(cpu_llm, tmp_path):
+    llm = cpu_llm()
+
     def prompt(messages, **options):
-        return [
-            r.prompt for r in shared_llm.chat(messages, SamplingParams(max_tokens=1), **options)
-        ]
+        return [r.prompt for r in llm.chat(messages, SamplingParams(max_tokens=1), **options)]
 
     expected = "<s>user\nHello</s><s>assistant\n"
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
@@ -156,11 +156,10 @@ def test_chat_renders_templates_tools_and_parts(shared_llm, tmp_path):
     messages = [{"role": "assistant", "content": None, "tool_calls": [call]}]
     options = {"tools": [{"function": {"name": "add"}}], "chat_template_kwargs": {"mood": "glad"}}
     assert prompt(messages, chat_template=template, **options) == ["add glad 3"]
-    (described,) = prompt(messages, **options)  # the model's own template knows no tools
-    assert described.startswith(
-        '<s>system\nYou may call these tools:\n{"function": {"name": "add"}}'
-    )
-    assert '<s>assistant\n{"name": "add", "arguments": {"x": 3}}</s>' in described
+    silent = "{# no tools or tool_calls here #}{{ messages[0].content }}!"
+    for conversation, more in [(messages, {}), (HELLO, options)]:
+        with pytest.raises(ValueError, match="leaves out tools"):
+            prompt(conversation, chat_template=silent, **more)
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         (tmp_path / "t.jinja").write_text(template, encoding=encoding)
         assert prompt(messages, chat_template=str(tmp_path / "t.jinja"), **options) == [

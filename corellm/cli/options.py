@@ -45,7 +45,9 @@ def engine_args(args: argparse.Namespace) -> EngineArgs:
     if args.name and args.model and not getattr(args, "config", None):
         raise ValueError(f"The model is given twice: {args.name!r} and --model {args.model!r}.")
     if not (args.name or args.model):
-        raise ValueError("Name a model: a folder or a Hugging Face id.")
+        raise ValueError(
+            "Name a model, a folder or a Hugging Face id, before any flag that takes a list."
+        )
     engine = EngineArgs.from_cli_args(args)
     engine.model = args.name or args.model
     return engine

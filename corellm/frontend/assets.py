@@ -5,7 +5,7 @@ from corellm.config import EngineArgs
 from corellm.core.startup import Phases
 from corellm.frontend.intake import sampling_defaults
 from corellm.plugins.discovery import PluginSet
-from corellm.text.chat import load_template
+from corellm.text.chat import check_template, load_template
 from corellm.text.tokenizer import Tokenizer
 
 
@@ -27,6 +27,8 @@ class Assets:
             self.chat_template = load_template(args.chat_template)
             self.defaults = sampling_defaults(args, self.checkpoint.generation_config)
             self.tokenizer = self._load_tokenizer()
+            if self.chat_template and self.tokenizer:
+                check_template(self.chat_template, self.tokenizer)
 
     def _load_tokenizer(self) -> Tokenizer | None:
         args, checkpoint = self.args, self.checkpoint

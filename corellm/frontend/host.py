@@ -117,8 +117,10 @@ class EngineHost:
                 if completion.finish_reason in ("stop", "length"):
                     handler.on_finish(params, completion)
             except Exception as error:
+                stop = completion.stop_reason
+                cut = f", which the stop string {stop!r} ended" if isinstance(stop, str) else ""
                 completion.finish_reason, completion.stop_reason = "error", None
-                completion.error = f"Plugin {name!r} rejected the output: {error}"
+                completion.error = f"Plugin {name!r} rejected the output{cut}: {error}"
         return completion
 
     def add(self, requests: Iterable[Request]) -> None:

@@ -131,8 +131,9 @@ class Intake:
                 known = [*SamplingParams.__annotations__, *self._fields]
                 raise unknown_argument("field of SamplingParams", name, known)
         params = SamplingParams(**dict.fromkeys(self._fields) | settings)
-        if params.truncate_prompt_tokens:
-            prompt.token_ids = prompt.token_ids[-params.truncate_prompt_tokens :]
+        if keep := params.truncate_prompt_tokens:
+            fits = min(self._engine.max_model_len - 1, self._pool_tokens)
+            prompt.token_ids = prompt.token_ids[-(fits if keep < 0 else keep) :]
         room = self._room_after(prompt.token_ids)
         open_ended = prompt.open_ended or any(
             about.get("open_ended") and getattr(params, name) is not None

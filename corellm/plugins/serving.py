@@ -66,11 +66,6 @@ class ToolParser:
     def __init__(self, choice: ToolChoice) -> None:
         self.choice = choice
 
-    @classmethod
-    def spell(cls, name: str, arguments: str) -> str:
-        """A call as the model writes it. Shown to models whose chat template knows no tools."""
-        raise NotImplementedError
-
     def constraint(self) -> dict[str, Any] | None:
         """The `structured_outputs` that hold the model to the choice, as a dict."""
         raise NotImplementedError

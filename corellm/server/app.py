@@ -34,7 +34,7 @@ async def build_app(
     async def converse(body: chat_body) -> Response:  # type: ignore[valid-type]
         return chat.answer(service, parsers, body)
 
-    app.include_router(info.routes(service, parsers))
+    app.include_router(info.routes(service))
     for name in service.plugins.implementing("corellm_routes"):
         router = APIRouter()
         own = plugin_options.get(name), service.plugins.options.get(name)

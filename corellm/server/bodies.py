@@ -90,6 +90,7 @@ class Sampling(Strict):
     spaces_between_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     use_beam_search: bool | None = None
+    length_penalty: float | None = None
     priority: int | None = None
 
 
@@ -121,14 +122,13 @@ class Generate(Sampling):
 
 
 class Completion(Generate):
-    refused: ClassVar[dict[str, str]] = {"suffix": "suffix is not supported."}
-
     prompt: (
         str
         | list[TokenId]
         | Annotated[list[str], Field(max_length=MAX_PROMPTS)]
         | Annotated[list[list[TokenId]], Field(max_length=MAX_PROMPTS)]
     )
+    suffix: Literal[""] = ""
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -176,6 +176,8 @@ class Chat(Conversation, Generate):
     prompt_cache_key: str | None = None
     service_tier: Literal["auto", "default"] = "auto"
     store: Literal[False] = False
+    echo: Literal[False] = False
+    add_special_tokens: Literal[False] = False
     modalities: list[Literal["text"]] | None = None
 
 

@@ -38,15 +38,14 @@ class Parsers:
         return self._reasoning if self._always or (constrained and not self._never) else None
 
 
-def chat_format(service: Service, parsers: Parsers, body: Conversation) -> ChatFormat:
+def chat_format(service: Service, body: Conversation) -> ChatFormat:
     tools = [tool.model_dump(exclude_none=True) for tool in body.tools or ()]
     kwargs = body.chat_template_kwargs or {}
     if effort := getattr(body, "reasoning_effort", None):
         kwargs = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | kwargs
     resumes = body.continue_final_message
     prompting = body.add_generation_prompt and not resumes
-    form = ChatFormat(service.front.chat_template, tools or None, prompting, resumes, kwargs)
-    return replace(form, spell_call=parsers.tools.spell) if parsers.tools else form
+    return ChatFormat(service.front.chat_template, tools or None, prompting, resumes, kwargs)
 
 
 def answer(service: Service, parsers: Parsers, body: Chat) -> Answer:
@@ -116,7 +115,7 @@ class _Writer:
         self._messages: dict[int, _Message] = {}
 
     def read_prompts(self) -> list[Prompt]:
-        form = chat_format(self._service, self._parsers, self._body)
+        form = chat_format(self._service, self._body)
         prompt = self._service.front.read_chat(form, self._body.messages)
         return [replace(prompt, cache_salt=self._body.cache_salt or "")]
 

@@ -4,19 +4,19 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import prometheus_client
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from prometheus_client.metrics_core import Metric as Family
 
 from corellm import __version__
 from corellm.metrics import Counter, Gauge, Histogram, Metric, Vector
 from corellm.server.bodies import Detokenize, Tokenize
-from corellm.server.chat import Parsers, chat_format
+from corellm.server.chat import chat_format
 from corellm.server.choices import token_text
 from corellm.server.errors import ApiError, json_response
 from corellm.server.service import Service
 
 
-def routes(service: Service, parsers: Parsers) -> APIRouter:
+def routes(service: Service) -> APIRouter:
     router, front = APIRouter(), service.front
     length = min(front.facts.max_model_len, front.facts.pool_tokens + 1)
 
@@ -25,6 +25,7 @@ def routes(service: Service, parsers: Parsers) -> APIRouter:
         about = {"id": name, "object": "model", "created": service.started, "owned_by": "corellm"}
         return about | {"parent": parent, "max_model_len": length}
 
+    @router.head("/health", include_in_schema=False)
     @router.get("/health")
     async def health() -> Response:
         service.client.check()
@@ -43,7 +44,7 @@ def routes(service: Service, parsers: Parsers) -> APIRouter:
         service.keywords_for(name)
         return json_response(card(name or service.base_names[0]))
 
-    # These wait, or take long, so they are plain functions, which FastAPI runs on threads.
+    # This waits for the engine, so it is a plain function, which FastAPI runs on a thread.
     @router.get("/metrics")
     def metrics() -> Response:
         families = _Families(service.client.metrics(), service)
@@ -51,14 +52,17 @@ def routes(service: Service, parsers: Parsers) -> APIRouter:
         return Response(text, media_type="text/plain; version=0.0.4")
 
     @router.post("/tokenize")
-    def tokenize(body: Tokenize) -> Response:
+    async def tokenize(body: Tokenize, request: Request) -> Response:
+        return await service.tokenize(request.scope, lambda: tokens_of(body))
+
+    def tokens_of(body: Tokenize) -> Response:
         service.keywords_for(body.model)
         tokenizer = front.intake.tokenizer("/tokenize")
         if (body.prompt is None) == (body.messages is None):
             raise ApiError(400, "Give either prompt or messages.", "prompt")
         text = body.prompt
         if text is None:
-            text = chat_format(service, parsers, body).render(tokenizer, body.messages)
+            text = chat_format(service, body).render(tokenizer, body.messages)
         special = body.add_special_tokens
         tokens = tokenizer.encode(text, body.messages is None if special is None else special)
         found: dict[str, Any] = {"count": len(tokens), "max_model_len": length, "tokens": tokens}
@@ -67,7 +71,10 @@ def routes(service: Service, parsers: Parsers) -> APIRouter:
         return json_response(found)
 
     @router.post("/detokenize")
-    def detokenize(body: Detokenize) -> Response:
+    async def detokenize(body: Detokenize, request: Request) -> Response:
+        return await service.tokenize(request.scope, lambda: text_of(body))
+
+    def text_of(body: Detokenize) -> Response:
         service.keywords_for(body.model)
         front.intake.check_ids("tokens", body.tokens)
         return json_response(

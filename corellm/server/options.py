@@ -1,6 +1,7 @@
 """The server's own options."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from corellm._options import check_fields, option
 
@@ -30,12 +31,15 @@ class ServerOptions:
     allow_credentials: bool = option(False, "Let those origins send cookies.")
     root_path: str = option("", "The path under which a proxy serves this.")
 
-    max_body_bytes: int = option(8 * 2**20, "The largest request body.", minimum=1)
+    max_body_bytes: int = option(4 * 2**20, "The largest request body.", minimum=1)
     max_queued_sequences: int = option(
         8192, "Past this many waiting and running sequences, answer 429.", minimum=1
     )
     shutdown_timeout: float = option(30, "Seconds for requests to end after SIGTERM.", minimum=0)
     metrics_prefix: str = option("corellm", "vllm keeps existing dashboards working.")
+    uvicorn_log_level: Literal["trace", "debug", "info", "warning", "error", "critical"] = option(
+        "info", "How much uvicorn logs."
+    )
     disable_uvicorn_access_log: bool = option(False, "Log no line for each request.")
 
     def __post_init__(self) -> None:

@@ -33,7 +33,8 @@ def run(
     with _bind(options) as listener, AsyncLLM(args, separate_process=True) as llm:
         with asyncio.Runner(loop_factory=_fastest_loop) as runner:
             runner.run(_serve(llm, options, plugin_options, listener))
-        llm._client.check()
+        if llm._finalizer.alive:  # or else the end of the drain stopped the engine
+            llm._client.check()
     return 0
 
 
@@ -84,7 +85,8 @@ async def _serve(
         ssl_ca_certs=options.ssl_ca_certs,
         ssl_cert_reqs=options.ssl_cert_reqs,
         access_log=not options.disable_uvicorn_access_log,
-        timeout_graceful_shutdown=options.shutdown_timeout,  # type: ignore[arg-type]
+        timeout_graceful_shutdown=int(options.shutdown_timeout) + 5,  # for those who do not read
+        log_level=options.uvicorn_log_level,
         timeout_keep_alive=75,  # longer than clients keep a connection, so none is closed in use
         server_header=False,
     )
@@ -101,9 +103,12 @@ async def _serve(
             f"[{host}]" if ":" in host else host,
         )
         print(f"corellm is serving at {scheme}://{host}:{port}", file=sys.stderr, flush=True)
-        while not llm.errored:
+        while not llm.errored and not server.should_exit:
             await asyncio.sleep(0.2)
         server.should_exit = True
+        await asyncio.sleep(options.shutdown_timeout)
+        if not llm.errored:
+            await asyncio.to_thread(llm.shutdown)  # what is still open now gets a proper error
 
     watcher = asyncio.create_task(watch())
     try:

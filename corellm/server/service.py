@@ -4,7 +4,8 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from typing import Any, Protocol
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -25,6 +26,9 @@ from corellm.server.options import ServerOptions
 MAX_SEQUENCES = 1024  # prompts times choices, in one request
 MAX_PROMPT_TOKENS = 2**22  # counted once for each choice
 MAX_LOGPROBS = 2**21  # entries that one request could come to hold
+_LONG = 2**17  # bytes
+
+T = TypeVar("T")
 
 
 class Service:
@@ -35,6 +39,13 @@ class Service:
         self.model_names: list[ModelNames] = []
         self.started = int(time.time())
         self.sequences = 0
+        self._long_texts = ThreadPoolExecutor(1, "corellm-long-texts")
+
+    async def tokenize(self, scope: Scope, work: Callable[[], T]) -> T:
+        """Run `work` on a thread. Large bodies take turns: each needs much time and memory."""
+        is_small = int(dict(scope["headers"]).get(b"content-length", _LONG)) < _LONG
+        threads = None if is_small else self._long_texts
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     def models(self) -> dict[str, Mapping[str, Any]]:
         """Each name that `model` may take, and the keywords of `generate` that it stands for."""
@@ -121,7 +132,7 @@ class Answer(Response):
     async def _run(
         self, generation: Generation, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        prompts = await asyncio.to_thread(self._writer.read_prompts)
+        prompts = await self._service.tokenize(scope, self._writer.read_prompts)
         if (size := self._choices * sum(len(p.token_ids) for p in prompts)) > MAX_PROMPT_TOKENS:
             raise ApiError(400, f"Prompt tokens times choices is {size}, over {MAX_PROMPT_TOKENS}.")
         # One request gets half of the slots at most, so that others need not wait for its end.

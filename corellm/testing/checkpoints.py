@@ -11,7 +11,11 @@ import transformers
 from corellm.text.tokenizer import _BYTE_OF
 
 _TEMPLATE = (
-    "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>{% endfor %}"
+    "{% if tools %}<s>tools\n{{ tools | map(attribute='function.name') | join(' ') }}</s>"
+    "{% endif %}"
+    "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+    "</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
 _SMALL = {

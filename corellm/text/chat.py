@@ -2,10 +2,12 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from jinja2 import TemplateSyntaxError
 
 from corellm._options import check_value
 from corellm.text.tokenizer import Tokenizer
@@ -27,13 +29,21 @@ def load_template(template: str | None) -> str | None:
         raise ValueError(f"chat_template {template!r:.100} is neither Jinja source nor a file.")
     data = Path(template).read_bytes()
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        source = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"chat_template {template!r} must be saved as UTF-8: {error}.") from None
+    if not source.strip():
+        raise ValueError(f"chat_template {template!r} is empty.")
+    return source
 
 
-def _spell_call(name: str, arguments: str) -> str:
-    return f'{{"name": {json.dumps(name)}, "arguments": {arguments}}}'
+def check_template(template: str, tokenizer: Tokenizer) -> None:
+    """Refuse one that does not compile. One that only dislikes this conversation is fine."""
+    try:
+        ChatFormat(template).render(tokenizer, [{"role": "user", "content": "Hello"}])
+    except ValueError as error:
+        if isinstance(error.__cause__, TemplateSyntaxError):
+            raise
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,6 @@ class ChatFormat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] | None = None
-    spell_call: Callable[[str, str], str] = _spell_call
 
     def render(self, tokenizer: Tokenizer, messages: Any) -> str:
         if not isinstance(messages, list | tuple) or not messages:
@@ -57,41 +66,37 @@ class ChatFormat:
         if reserved := _RESERVED.intersection(self.template_kwargs or ()):
             raise ValueError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}.")
         conversation = [_plain(index, message) for index, message in enumerate(messages)]
-        source = tokenizer.hf.get_chat_template(self.template, self.tools)
-        if "tool_calls" not in source:
-            conversation = [self._with_calls_as_text(message) for message in conversation]
-        if self.tools and "tools" not in source:
-            conversation = self._with_tools_described(conversation)
+        text = self._apply(tokenizer, conversation, self.tools)
+        bare = [{k: v for k, v in m.items() if k != "tool_calls"} for m in conversation]
+        has_calls = any(message.get("tool_calls") for message in conversation)
+        if (self.tools and self._also_gives(text, tokenizer, conversation, None)) or (
+            has_calls and self._also_gives(text, tokenizer, bare, self.tools)
+        ):
+            raise ValueError(
+                "The chat template leaves out tools or tool calls, so the model would never see "
+                "them. Use a chat template that renders them."
+            )
+        return text
+
+    def _also_gives(self, text: str, tokenizer: Tokenizer, messages: list[Any], tools: Any) -> bool:
+        try:
+            return text == self._apply(tokenizer, messages, tools)
+        except ValueError:
+            return False
+
+    def _apply(self, tokenizer: Tokenizer, conversation: list[Any], tools: Any) -> str:
         try:
             return tokenizer.hf.apply_chat_template(
                 conversation,
                 tokenize=False,
                 chat_template=self.template,
-                tools=self.tools,
+                tools=tools,
                 add_generation_prompt=self.add_generation_prompt,
                 continue_final_message=self.continue_final_message,
                 **self.template_kwargs or {},
             )
         except Exception as error:
             raise ValueError(f"The chat template failed: {error}") from error
-
-    def _with_calls_as_text(self, message: dict[str, Any]) -> dict[str, Any]:
-        functions = [call["function"] for call in message.get("tool_calls") or ()]
-        calls = [self.spell_call(f["name"], json.dumps(f["arguments"])) for f in functions]
-        return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
-
-    def _with_tools_described(self, conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """A template that never reads `tools` would hide them, so a system message lists them."""
-        try:
-            listed = [json.dumps(tool, ensure_ascii=False) for tool in self.tools or ()]
-        except TypeError as error:
-            raise ValueError(f"tools must hold JSON descriptions: {error}.") from None
-        example = self.spell_call("NAME", '{"ARGUMENT": "VALUE"}')
-        text = "\n".join(["You may call these tools:", *listed, "To call one, write:", example])
-        first, *rest = conversation
-        if first["role"] == "system":
-            return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-        return [{"role": "system", "content": text}, *conversation]
 
 
 def _plain(index: int, message: Any) -> dict[str, Any]:

@@ -69,7 +69,7 @@ def test_every_route_but_health_needs_the_key(serve, shouting):
         url = re.sub(r"{.*}", "m", path)
         for header in ("", "Bearer secre", "Bearer secrets", "Basic secret"):
             status = server.send(url, method=method, headers={"Authorization": header}).status
-            assert status == (200 if (method, path) == ("GET", "/health") else 401)
+            assert status == (200 if path == "/health" and method != "POST" else 401)
         assert (
             server.send(url, method=method, headers={"Authorization": "Bearer other"}).status != 401
         )

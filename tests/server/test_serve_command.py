@@ -39,12 +39,8 @@ def test_smollm_with_a_key_from_the_environment_then_sigterm(launch, smollm):
         assert answer.parsed.city == "Paris"
 
         tools = [openai.pydantic_function_tool(Capital)]
-        answer = chat.parse(
-            **request, tools=tools, tool_choice="required", parallel_tool_calls=False
-        )
-        assert isinstance(
-            answer.choices[0].message.tool_calls[0].function.parsed_arguments, Capital
-        )
+        with pytest.raises(openai.BadRequestError, match="leaves out tools"):
+            chat.parse(**request, tools=tools, tool_choice="required")
 
         stream = chat.create(**request, max_tokens=12, stream=True)
         server.process.send_signal(signal.SIGTERM)
@@ -74,7 +70,7 @@ def test_adapters_from_a_config_file_then_the_engines_death(launch, tiny, adapte
     (root / "sly/adapter_config.json").symlink_to(adapters / "outside/adapter_config.json")
     config = adapters / "serve.yaml"
     config.write_text(
-        f"model: {tiny}\nserved_model_name: [base]\nenable-lora: true\ndevice: cpu\n"
+        f"model: {tiny}\nserved_model_name: [base, 1.10]\nenable-lora: true\ndevice: cpu\n"
         f"lora-modules: [sql={root / 'first'}]\nruntime-lora-dir: {root}\nmax-model-len: 100\n"
         "speculative-config: {method: ngram, num_speculative_tokens: 2}\nmetrics-prefix: vllm\n",
         encoding="utf-8-sig",
@@ -97,7 +93,7 @@ def test_adapters_from_a_config_file_then_the_engines_death(launch, tiny, adapte
             )
 
         models = [(m.id, m.parent, m.max_model_len) for m in server.client.models.list()]
-        assert models == [("base", None, 500), ("sql", "base", 500)]
+        assert models == [("base", None, 500), ("1.10", None, 500), ("sql", "base", 500)]
         assert (text("base"), text("sql")) == (base, first)
         for path in ("../outside", str(adapters / "outside"), "link", "sly", "some/hub-id", "a\0"):
             assert load("new", path).status == 400
@@ -130,17 +126,23 @@ def test_health_fails_and_adapter_routes_are_absent_by_default(serve, tiny):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
-def test_tls(launch, tiny, tmp_path):
+def test_tls_then_a_drain_that_runs_out_of_time(launch, tiny, tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -days 1"
     command += f" -addext subjectAltName=IP:127.0.0.1 -keyout {key} -out {certificate}"
     subprocess.run(command.split(), check=True, capture_output=True)
     flags = "--device", "cpu", "--ssl-keyfile", key, "--ssl-certfile", certificate
-    with launch(tiny, *flags) as server:
+    with launch(tiny, *flags, "--shutdown-timeout", "0") as server:
         trust = ssl.create_default_context(cafile=certificate)
         connection = http.client.HTTPSConnection("127.0.0.1", server.port, context=trust)
         connection.request("GET", "/health")
-        assert connection.getresponse().status == 200
+        assert connection.getresponse().read() == b""
+        body = '{"prompt": "a", "n": 128, "max_tokens": 500, "ignore_eos": true, "stream": true}'
+        connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+        stream = connection.getresponse()
+        server.process.terminate()
+        assert stream.read().endswith(b'"code": 503}}\n\ndata: [DONE]\n\n')
+        assert server.process.wait(60) == 0
 
 
 @pytest.mark.parametrize(
@@ -160,6 +162,12 @@ def test_mistakes_are_refused_before_the_model_loads(capsys, flags, message):
         words = flags.format(busy=busy.getsockname()[1]).split()
         assert main(["serve", "/no/model/is/here", *words]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_key_left_empty_in_a_config_file_is_refused(tmp_path, capsys):
+    (tmp_path / "serve.yaml").write_text("model: /no/model\napi_key:\n")
+    assert main(["serve", "--config", str(tmp_path / "serve.yaml")]) == 1
+    assert "api_key is empty" in capsys.readouterr().err
 
 
 def test_help_groups_every_option(capsys):

@@ -36,7 +36,8 @@ class Runtime:
         if defaults.reasoning_parser != "none" and (markers := find_markers(tokenizer)):
             texts = enumerate(self._vocabulary.tokens)
             breaks = {token: len(text) for token, text in texts if text in (b"\n", b"\n\n")}
-            self._thinking = Thinking(*markers, breaks, self._vocabulary.special)
+            named = defaults.reasoning_parser != "auto"
+            self._thinking = Thinking(*markers, breaks, self._vocabulary.special, named)
         warm_up(engine.device)
         context.report(self._metrics)
 

@@ -32,6 +32,8 @@ class Thinking:
     breaks: Mapping[int, int]
     """The tokens that are one or two line breaks, and how many each is."""
     special: Container[int]
+    in_plain_text: bool
+    """Whether a thought may follow a prompt that is no conversation."""
 
     def phase_after_prompt(self, prompt: Sequence[int]) -> Phase:
         """A chat template may open the thought itself, or turn it off with an empty one."""
@@ -41,8 +43,8 @@ class Thinking:
             if token == self.close:
                 return Phase.ANSWER
             if token in self.special:  # what lies before it belongs to an earlier turn
-                break
-        return Phase.UNDECIDED
+                return Phase.UNDECIDED
+        return Phase.UNDECIDED if self.in_plain_text else Phase.ANSWER
 
     def openings(self, phase: Phase) -> list[int]:
         """The tokens that may come before the answer's first, outside a thought."""

@@ -12,7 +12,14 @@ THOUGHT, ANSWER = "<think>hm, {not json</think>\n\n", '{"n": 42}'
 
 @pytest.fixture(scope="module")
 def thinker(make_speaker):
-    return make_speaker(MARKERS)
+    return make_speaker(MARKERS, reasoning_parser="qwen3")
+
+
+def test_unless_a_parser_is_named_only_a_conversation_gets_a_thought(make_speaker):
+    speaker = make_speaker(MARKERS)
+    assert speaker.wants(THOUGHT + "yes", choice=["yes"]).text == "yes"
+    prompt = speaker.encode("<s>assistant\n")
+    assert speaker.wants(THOUGHT + "yes", prompt=prompt, choice=["yes"]).text == THOUGHT + "yes"
 
 
 def test_the_thought_is_free_and_the_answer_is_not(thinker, backend):

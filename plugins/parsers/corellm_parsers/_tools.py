@@ -30,10 +30,6 @@ class _JsonCalls(ToolParser):
     def _opening(cls, name: str) -> str:
         return cls.before_name + json.dumps(name) + cls.after_name
 
-    @classmethod
-    def spell(cls, name: str, arguments: str) -> str:
-        return cls._opening(name) + arguments + cls.ending
-
     def constraint(self) -> dict[str, Any]:
         choice = self.choice
         tags = [
@@ -77,6 +73,8 @@ class _JsonCalls(ToolParser):
             self._arguments, self._calls = _ObjectEnd(), self._calls + 1
             return text[at + len(opening) :]
         end = undecided_from(text, self._names)
+        if final and text.startswith(self.trigger, end) and not (anchored and end > 0):
+            text = text[:end].rstrip()  # a call that was cut off in its opening is no content
         self._only_content |= anchored and end > 0
         end = len(text) if final or self._only_content else len(text[:end].rstrip())
         pieces.append(text[:end])

@@ -12,6 +12,12 @@ from corellm_parsers._tools import Hermes, Llama3Json
 TOOLS = {"add": {}, "add_all": {}}
 
 
+def spell(kind, name, arguments):
+    if kind is Hermes:
+        return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+    return f'{{"name": "{name}", "parameters": {arguments}}}'
+
+
 def cuttings(text):
     yield from ([text[:at], text[at:]] for at in range(len(text) + 1))
     yield [*text, ""]
@@ -32,7 +38,7 @@ def parse(parser, chunks):
 @pytest.mark.parametrize("kind", [Hermes, Llama3Json])
 def test_every_cut_rebuilds_the_same_calls(kind):
     draw = random.Random(0)
-    values = [{}, {"n": 12}, {"a": {"b": [{}]}}, {"s": '}"\\'}, {"s": kind.spell("add", "{}")}]
+    values = [{}, {"n": 12}, {"a": {"b": [{}]}}, {"s": '}"\\'}, {"s": spell(kind, "add", "{}")}]
     for _ in range(30):
         calls = [
             [draw.choice([*TOOLS]), json.dumps(draw.choice(values))]
@@ -40,20 +46,25 @@ def test_every_cut_rebuilds_the_same_calls(kind):
         ]
         before, after = draw.choice(["", "Sure <t {", " a b"]), draw.choice(["", "Done} "])
         text = (
-            before + "\n" * bool(calls) + kind.separator.join(kind.spell(*c) for c in calls) + after
+            before
+            + "\n" * bool(calls)
+            + kind.separator.join(spell(kind, *c) for c in calls)
+            + after
         )
         for chunks in cuttings(text):
             assert parse(kind(ToolChoice(TOOLS)), chunks) == (before + after, calls)
 
 
-def test_text_that_stops_inside_an_opening_is_content():
-    text = 'Hm <tool_call>\n{"name": "ad'
+@pytest.mark.parametrize(
+    ("text", "content"), [('Hm <tool_call>\n{"name": "ad', "Hm"), ("Hm <tool", "Hm <tool")]
+)
+def test_text_that_stops_inside_an_opening(text, content):
     for chunks in cuttings(text):
-        assert parse(Hermes(ToolChoice(TOOLS)), chunks) == (text, [])
+        assert parse(Hermes(ToolChoice(TOOLS)), chunks) == (content, [])
 
 
 def test_a_json_answer_may_hold_what_looks_like_a_call():
-    call, choice = Llama3Json.spell("add", "{}"), ToolChoice(TOOLS, answer_schema={})
+    call, choice = spell(Llama3Json, "add", "{}"), ToolChoice(TOOLS, answer_schema={})
     for text, expected in [(f"[{call}]", (f"[{call}]", [])), (call, ("", [["add", "{}"]]))]:
         for chunks in cuttings(text):
             assert parse(Llama3Json(choice), chunks) == expected

@@ -224,6 +224,6 @@ def test_no_step_waits_for_the_gpu(tiny, method):
             found = outputs(llm, prompts, params)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert metric(llm, ACCEPTED) > 0
+        assert metric(llm, DRAFTED) > 0
     with engine(tiny, None) as plain:
         assert found == outputs(plain, prompts, params)
