@@ -109,7 +109,9 @@ class ScriptedProposer(Proposer):
 @pytest.fixture(scope="module", params=[False, True], ids=["in_turn", "overlapped"])
 def drafted(request, make_speaker):
     proposer = ScriptedProposer()
-    speaker = make_speaker(MARKERS, [proposer], async_scheduling=request.param)
+    speaker = make_speaker(
+        MARKERS, [proposer], async_scheduling=request.param, reasoning_parser="qwen3"
+    )
 
     def run(drafts, *args, **guided):
         proposer.tokens, proposer.accepted = speaker.encode("?" + drafts), []
