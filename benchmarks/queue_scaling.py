@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time and host memory for 1,000 and 10,000 queued prompts, on a tiny model so the host shows."""
+"""CPU time and Python's peak memory for 1,000 and 10,000 queued prompts, on a tiny model."""
 
 import json
 import random
@@ -13,15 +13,18 @@ from corellm.testing import tiny_checkpoint
 
 def generate(llm: LLM, count: int) -> float:
     draw = random.Random(count)
-    prompts = [draw.choices(range(256), k=32) for _ in range(count)]
+    prompts = [draw.choices(range(256), k=8) for _ in range(count)]
     llm.reset_prefix_cache()
-    start = time.perf_counter()
-    llm.generate(prompts, SamplingParams(max_tokens=8, ignore_eos=True), use_tqdm=False)
-    return time.perf_counter() - start
+    start = time.process_time()
+    llm.generate(
+        prompts, SamplingParams(max_tokens=2, temperature=0, ignore_eos=True), use_tqdm=False
+    )
+    return time.process_time() - start
 
 
-with tempfile.TemporaryDirectory() as folder, LLM(tiny_checkpoint(folder)) as engine:
-    generate(engine, 600)
+with tempfile.TemporaryDirectory() as folder:
+    engine = LLM(tiny_checkpoint(folder, num_hidden_layers=1))
+    generate(engine, 100)
     for prompts in (1_000, 10_000):
         seconds = generate(engine, prompts)
         tracemalloc.start()

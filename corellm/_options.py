@@ -47,8 +47,9 @@ def _matches(value: Any, hint: Any) -> bool:
     if origin is Literal:
         return isinstance(value, str | int) and value in typing.get_args(hint)
     if origin in (int, float):
-        kind = numbers.Integral if origin is int else numbers.Real
-        return isinstance(value, kind) and not isinstance(value, bool) and abs(value) < 1e300
+        kind: type = numbers.Integral if origin is int else numbers.Real
+        is_number = isinstance(value, kind) and not isinstance(value, bool)
+        return is_number and -1e300 < value < 1e300  # and so not NaN
     if origin is list:
         return isinstance(value, list | tuple)
     return isinstance(value, Mapping if origin is dict else origin)
