@@ -25,6 +25,21 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def boolean_masks(monkeypatch):
+    """Triton 3.9's interpreter keeps a broadcast comparison as integers, and then refuses it."""
+    if not ON_GPU:
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        load = InterpreterBuilder.create_masked_load
+
+        def load_with_booleans(self, pointers, mask, *rest):
+            mask.data = mask.data.astype(bool)
+            return load(self, pointers, mask, *rest)
+
+        monkeypatch.setattr(InterpreterBuilder, "create_masked_load", load_with_booleans)
+
+
 def normal(*shape, dtype=torch.float32):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
