@@ -7,6 +7,7 @@ from corellm.server.bodies import Chat, Generate, ResponseFormat, Tool
 from corellm.server.errors import ApiError
 
 _KINDS = {"json", "regex", "choice", "grammar", "json_object", "structural_tag"}
+_PLAIN_LIST = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -77,8 +78,13 @@ def tool_choice_of(body: Chat, constraint: dict[str, Any]) -> ToolChoice | None:
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    schema = {"type": "object"} | (tool.function.parameters or _NO_ARGUMENTS)
+    schema: dict[str, Any] = {"type": "object"} | (tool.function.parameters or _NO_ARGUMENTS)
     if schema["type"] != "object":
         message = f"The parameters of {tool.function.name!r} must be a schema of type object."
         raise ApiError(400, message, "tools")
+    # A plain list of parameters allows others, strictly speaking, but no function would take them.
+    listed, required = schema.get("properties"), schema.get("required", [])
+    is_plain = schema.keys() <= _PLAIN_LIST and isinstance(required, list)
+    if is_plain and isinstance(listed, dict) and all(str(name) in listed for name in required):
+        schema["additionalProperties"] = False
     return schema

@@ -87,6 +87,14 @@ def test_arguments_are_held_to_the_schema(serve):
     assert (name, reason, conforms(arguments)) == ("count", "tool_calls", True)
 
 
+def test_a_call_gets_no_arguments_that_its_tool_does_not_list(serve):
+    listed = {"properties": SCHEMA["properties"], "required": ["n"]}
+    tools = [{"type": "function", "function": {"name": "count", "parameters": listed}}]
+    wanted = COUNT.replace("12", '12, "x": 1')
+    *_, [[_, arguments]], _ = ask(serve(**HERMES), wanted, tools=tools)
+    assert json.loads(arguments).keys() == {"n"}
+
+
 @pytest.mark.parametrize("options", [HERMES, {}], ids=["hermes", "no parser"])
 def test_a_required_or_named_call_is_made_whatever_the_model_wants(serve, options):
     server, named = serve(**options), {"type": "function", "function": {"name": "count"}}
