@@ -27,6 +27,9 @@ class EngineArgs:
     hf_token: str | bool | None = option(None, "A hub token, in place of HF_TOKEN.")
     download_dir: str | None = option(None, "Where downloads go, in place of the hub's cache.")
     hf_overrides: dict[str, Any] | None = option(None, "Values that replace config.json's.")
+    model_impl: Literal["auto", "corellm", "vllm", "transformers"] = option(
+        "auto", "transformers always runs the fallback plugin's model; corellm and vllm never do."
+    )
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     chat_template: str | None = option(None, "A Jinja chat template, or the path of one.")
     generation_config: Literal["auto", "corellm", "vllm"] = option(

@@ -48,7 +48,7 @@ class Runtime:
 
     def load_model(self, model: str, revision: str | None = None) -> SecondModel:
         checkpoint = Checkpoint(model, self._hub, revision)
-        model_class = self._plugins.model_class(checkpoint.architectures)
+        model_class = self._plugins.model_class(checkpoint)
         config, needed = checkpoint.config, self._runner.settings.max_model_len
         if (length := context_length(config)) and length < needed:
             raise ValueError(

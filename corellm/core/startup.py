@@ -35,6 +35,7 @@ class Phases(dict[str, float]):
 def start_engine(
     settings: Settings,
     checkpoint: Checkpoint,
+    model_class: type,
     plugins: PluginSet,
     plugin_options: dict[str, Any],
     services: Services,
@@ -53,7 +54,6 @@ def start_engine(
             raise PluginError(f"Only one plugin may propose drafts, and {[*proposers]} all do.")
         max_drafts = max((proposer.max_drafts for proposer in proposers.values()), default=0)
         settings = replace(settings, max_drafts=max_drafts)
-        model_class = plugins.model_class(checkpoint.architectures)
     with phase("devices"):
         extending = plugins.implementing("corellm_model_extension")
         options = {

@@ -22,8 +22,8 @@ class Assets:
         with self.phase("download"):
             self.hub = Hub(args.hf_token, args.download_dir)
             self.checkpoint = Checkpoint(args.model, self.hub, args.revision, args.hf_overrides)
-            self.plugins.model_class(self.checkpoint.architectures)  # before any weights download
         with self.phase("config and tokenizer"):
+            self.model_class = self.plugins.model_class(self.checkpoint, args.model_impl)
             self.chat_template = load_template(args.chat_template)
             self.defaults = sampling_defaults(args, self.checkpoint.generation_config)
             self.tokenizer = self._load_tokenizer()

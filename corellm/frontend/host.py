@@ -46,6 +46,7 @@ class EngineHost:
                 self._engine = start_engine(
                     resolved,
                     assets.checkpoint,
+                    assets.model_class,
                     assets.plugins,
                     args.plugin_options,
                     self._services,

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import entry_points
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -18,6 +18,9 @@ from corellm.errors import ModelLoadError, PluginError
 from corellm.plugins import hookspecs
 from corellm.plugins.context import EngineInfo, PluginContext, Services
 from corellm.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from corellm._checkpoint import Checkpoint
 
 logger = logging.getLogger("corellm")
 
@@ -176,17 +179,28 @@ class PluginSet:
                 check_value(name, value, declared[name][0], declared[name][1].get("minimum"))
             self.options[plugin] = options(**own)
 
-    def model_class(self, architectures: Sequence[str]) -> type:
-        """The class for the first of a checkpoint's architectures that a plugin provides."""
-        for architecture in architectures:
+    def model_class(self, checkpoint: "Checkpoint", implementation: str = "auto") -> type:
+        """The class for a checkpoint: a registered one, or else what a fallback plugin offers."""
+        architectures = checkpoint.architectures
+        for architecture in architectures if implementation != "transformers" else ():
             if model := self.models.get(architecture):
                 with blame(self._owners["architecture"][architecture]):
                     return pkgutil.resolve_name(model) if isinstance(model, str) else model
+        reasons = list(self.broken.values())
+        fallbacks = implementation in ("auto", "transformers")
+        for name in self.implementing("corellm_fallback_model") if fallbacks else ():
+            about = {"architecture": architectures[0], "config": checkpoint.config}
+            try:
+                with blame(name, ValueError):
+                    if model := self.call(name, "corellm_fallback_model", **about):
+                        return model
+            except ValueError as refusal:
+                reasons.append(f"The {name!r} plugin cannot run it: {refusal}")
         raise ModelLoadError(
             f"No plugin provides the architecture {' or '.join(architectures)}. Known: "
             f"{', '.join(sorted(self.models)) or 'none'}. To add one, pip install a plugin for "
             "it, or implement corellm_register_models (docs/plugins.md) and pass plugins=[...]."
-            + "".join(f" {error}" for error in self.broken.values())
+            + "".join(f" {error}" for error in reasons)
         )
 
     def build(self, hook: str, engine: EngineInfo, services: Services) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from corellm.plugins.drafting import Proposer
 from corellm.plugins.protocols import LogitsProcessor, ModelExtension, RequestHandler
 from corellm.plugins.serving import ServerContext
 
-CONTRACT_VERSION = 1
+CONTRACT_VERSION = 2
 """Grows when the contract does. A plugin states the version it needs as `REQUIRES_CONTRACT`."""
 
 hookimpl = pluggy.HookimplMarker("corellm")
@@ -20,6 +20,14 @@ hookspec = pluggy.HookspecMarker("corellm")
 @hookspec
 def corellm_register_models(register: Callable[[str, str | type], None]) -> None:
     """Call `register(architecture, model)`, with a CausalLM class or a lazy "module:Class"."""
+
+
+@hookspec
+def corellm_fallback_model(architecture: str, config: Any) -> type | None:
+    """Return a model class for an architecture that no plugin has registered, or None.
+
+    `config` is transformers' own. Raise a ValueError to say why the model cannot be run.
+    """
 
 
 @hookspec
