@@ -1,0 +1,1 @@
+"""Batch jobs: files of requests on one machine, and engines inside cluster frameworks."""
