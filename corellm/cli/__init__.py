@@ -7,11 +7,17 @@ from collections.abc import Iterable, Sequence
 
 from corellm import __version__
 from corellm._options import unknown_argument
-from corellm.cli import bench, chat, config_file, generate, serve
+from corellm.cli import bench, chat, config_file, generate, run_batch, serve
 from corellm.config import FlexibleArgumentParser
 from corellm.errors import EngineDeadError, PluginError
 
-_COMMANDS = {"generate": generate, "chat": chat, "serve": serve, "bench": bench}
+_COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "run-batch": run_batch,
+    "bench": bench,
+}
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -30,7 +36,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             name,
             help=module.__doc__,
             description=module.__doc__,
-            usage=f"corellm {name} MODEL [options]",
+            usage=getattr(module, "USAGE", f"corellm {name} MODEL [options]"),
             conflict_handler="resolve",  # a command's own flag replaces a plugin's
             allow_abbrev=False,
         )

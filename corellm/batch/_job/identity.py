@@ -1,0 +1,106 @@
+"""What decides a job's results, and so must be the same for it to resume."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from corellm._checkpoint import Checkpoint, Hub
+from corellm.batch._job.options import Job, changed, flag
+from corellm.batch._job.source import Source
+from corellm.text.chat import load_template
+
+# An option that is not listed counts, so that a new one errs on the side of refusing.
+_FREE_TO_CHANGE = frozenset(
+    """
+    device tensor_parallel_size pipeline_parallel_size data_parallel_size enable_expert_parallel
+    distributed_executor_backend enforce_eager async_scheduling max_num_seqs max_num_batched_tokens
+    enable_chunked_prefill enable_prefix_caching block_size gpu_memory_utilization
+    kv_cache_memory_bytes num_gpu_blocks_override swap_space hf_token download_dir trust_remote_code
+    disable_log_stats disable_custom_all_reduce max_loras max_cpu_loras max_lora_rank
+    speculative_config
+    """.split()  # noqa: SIM905
+)
+_BY_CONTENT = ("model", "revision", "tokenizer", "tokenizer_revision", "lora_modules")
+_TOKENIZER_FILES = (
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
+    *("vocab.*", "merges.txt", "*.model"),
+)
+_MODEL_FILES = ("config.json", "generation_config.json", "modules.json", "[0-9]_*/config.json")
+_WHOLE, _PIECES, _PIECE = 2**26, 4096, 4096  # a larger file is known by samples
+
+
+def identify(
+    job: Job, source: Source, texts: Mapping[str, Any], adapters: Mapping[str, str]
+) -> dict[str, Any]:
+    """`texts` holds the content of the options that name a file, and `adapters` their paths."""
+    args = job.engine
+    hub = Hub(args.hf_token, args.download_dir)
+    checkpoint = Checkpoint(args.model or "", hub, args.revision, args.hf_overrides)
+    words = checkpoint.folder
+    if args.tokenizer or args.tokenizer_revision:
+        words = hub.folder(args.tokenizer or checkpoint.name, args.tokenizer_revision)
+    files = [*_matching(checkpoint.folder, _MODEL_FILES), *_matching(words, _TOKENIZER_FILES)]
+    folders = {n: hub.folder(path, files=["adapter_*"]) for n, path in adapters.items()}
+    return {
+        "input": {"name": str(source.path), "digest": source.digest},
+        "model": {"name": args.model, "digest": _digest([*files, *checkpoint.weight_files()])},
+        "adapters": {n: _digest(_matching(f, ["adapter_*"])) for n, f in sorted(folders.items())},
+        "settings": _settings(job, source, texts),
+    }
+
+
+def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    found = []
+    for part in ("input", "model"):
+        if stored[part]["digest"] != now[part]["digest"]:
+            was = stored[part]["name"]
+            found.append(f"the {part} " + ("changed" if was == now[part]["name"] else f"was {was}"))
+    for name, digest in stored["adapters"].items():  # one that was missing may have arrived
+        if now["adapters"].get(name) != digest:
+            found.append(f"the adapter {name!r} changed")
+    for name in sorted(stored["settings"].keys() | now["settings"].keys()):
+        old, new = stored["settings"].get(name), now["settings"].get(name)
+        if old != new:
+            old, new = ("not set" if value is None else f"{value!r:.80}" for value in (old, new))
+            found.append(f"{flag(name)} was {old} and is now {new}")
+    return found
+
+
+def _settings(job: Job, source: Source, texts: Mapping[str, Any]) -> dict[str, Any]:
+    """Only what is not at its default, so that a release with more options finds the same."""
+    engine = changed(job.engine)
+    for name, value in engine.pop("plugin_options").items():
+        owner = job.plugins.option_types.get(job.plugins.option_owners.get(name, ""))
+        engine[name] = None if value == getattr(owner, name, None) else value
+    settings = engine | changed(job.server) | changed(job.table) | job.sampling
+    for options in job.plugin_options.values():
+        settings |= changed(options)
+    settings |= {"encoding": job.files.encoding, "template_file": None, **texts}
+    settings["chat_template"] = load_template(job.engine.chat_template)
+    if source.has_requests:  # its lines name the model
+        settings["served_model_name"] = job.server.served_model_name or [job.engine.model]
+    left_out = _FREE_TO_CHANGE.union(_BY_CONTENT)
+    kept = {name: v for name, v in settings.items() if v is not None and name not in left_out}
+    return json.loads(json.dumps(kept))
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        digest.update(os.fsencode(f"{path.name}\0{size}\0"))
+        with path.open("rb") as file:
+            if size <= _WHOLE:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+                continue
+            for piece in range(_PIECES):
+                offset = piece * (size - _PIECE) // (_PIECES - 1)
+                digest.update(os.pread(file.fileno(), _PIECE, offset))
+    return digest.hexdigest()

@@ -1,0 +1,51 @@
+"""A row of any input, and its columns by name."""
+
+import difflib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+@dataclass
+class Row:
+    line: int
+    """Where it begins in the file, from 1. In Parquet, its number."""
+    values: dict[str, Any]
+    error: str | None = None
+    """Why it could not be read."""
+
+
+class Reader(Protocol):
+    @property
+    def columns(self) -> Sequence[str]:
+        """Those that the file declares. Rows may bring more."""
+
+    def __iter__(self) -> Iterator[Row]:
+        """Read the file from its start."""
+
+
+def fold(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def find_column(name: str, columns: Collection[str]) -> str | None:
+    """The column that `name` means, whatever its letter case and the spaces around it."""
+    if name in columns:
+        return name
+    found = [column for column in columns if fold(column) == fold(name)]
+    if len(found) > 1:
+        raise ValueError(f"The column {name!r} could be {found[0]!r} or {found[1]!r}. Rename one.")
+    return found[0] if found else None
+
+
+def missing_columns(wanted: Sequence[Sequence[str]], columns: Collection[str]) -> str | None:
+    """Say what `columns` lack. Each entry of `wanted` lists names, of which any one will do."""
+    folded = {fold(column): column for column in columns}
+    for names in wanted:
+        if not any(fold(name) in folded for name in names):
+            nearest = difflib.get_close_matches(fold(names[0]), folded, n=1)
+            hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
+            if len(names) > 1:
+                hint += " Name the prompt's column with --prompt-column, or give a --template."
+            return f"has no column {names[0]!r}. Its columns are {list(columns)!r:.300}.{hint}"
+    return None

@@ -1,0 +1,149 @@
+"""A job from start to end: check the files, load the model, run what is left, and sum up."""
+
+import asyncio
+import errno
+import json
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from corellm.batch._job.adapters import load_adapters, named_adapters
+from corellm.batch._job.identity import identify
+from corellm.batch._job.options import Job, changed, refuse
+from corellm.batch._job.prompts import Prompts
+from corellm.batch._job.source import Source
+from corellm.batch._job.store import Store
+from corellm.batch._job.text import read_text
+from corellm.errors import EngineDeadError
+from corellm.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from corellm.async_llm import AsyncLLM
+    from corellm.batch._job.pump import Answerer
+
+SOME_FAILED, ALL_FAILED = 3, 4  # 1 is a job that stopped, and 2 is argparse's
+
+
+def run(job: Job) -> int:
+    """Return the exit status."""
+    try:
+        task = _Run(job)
+        with task.store:
+            return task.complete()
+    except OSError as error:
+        place = f": {error.filename}" if error.filename else f" ({job.files.output_file})"
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = " Make room, and run the same command again." if is_full else ""
+        raise ValueError(f"{error.strerror or error}{place}.{advice}") from error
+
+
+class _Run:
+    """Every mistake that can come out before the model loads does."""
+
+    def __init__(self, job: Job) -> None:
+        SamplingParams(**job.sampling)
+        if job.files.overwrite and job.files.retry_failed:
+            raise ValueError("--retry-failed cannot be used: --overwrite starts afresh.")
+        self._job, self._prompts = job, Prompts(job.table)
+        self._schema = None if job.table.schema is None else _read_schema(job.table.schema)
+        self._source = source = Source(job.files, self._prompts)
+        _check_options(job, source)
+        self._named = named_adapters(job)
+        self._adapters = {name: name for name in sorted(source.adapter_folders)} | self._named
+        self.store = Store(job.files.output_file, source)
+
+    def complete(self) -> int:
+        job, store, total = self._job, self.store, self._source.total
+        # As text, since the order of a schema's properties is the order of the answer's.
+        schema = None if self._schema is None else json.dumps(self._schema)
+        texts = {"template": self._prompts.template, "schema": schema}
+        identity = identify(job, self._source, texts, self._adapters)
+        if not job.files.overwrite:
+            store.resume(identity, job.files.retry_failed)
+        earlier = store.journal.done if store.journal else 0
+        try:
+            if earlier < total:
+                if earlier:
+                    _say(f"Resuming, with {earlier:,} of {total:,} rows done.")
+                self._run_rest(identity)
+            journal = store.finish()
+        except (OSError, EngineDeadError, KeyboardInterrupt):
+            if store.journal is not None:
+                saved = f"{store.journal.done:,} of {total:,} rows are saved"
+                _say(f"Stopped. {saved}, and the same command does the rest.")
+            raise
+        failed = journal.failed
+        before = f" ({earlier:,} from an earlier run)" if earlier else ""
+        _say(
+            f"{total:,} rows{before}: {total - failed:,} succeeded, {failed:,} failed. "
+            f"The results are in {job.files.output_file}."
+        )
+        return 0 if not failed else ALL_FAILED if failed == total else SOME_FAILED
+
+    def _run_rest(self, identity: Mapping[str, Any]) -> None:
+        import torch
+
+        from corellm.async_llm import AsyncLLM
+        from corellm.server.chat import Parsers
+
+        job = self._job
+        Parsers(job.server, job.plugins)
+        # A GPU's steps must not wait for this process's lock. A CPU's would gain no core by it.
+        on_gpu = job.engine.device != "cpu" and torch.cuda.is_available()
+        with AsyncLLM(job.engine, separate_process=on_gpu) as llm:
+            asyncio.run(self._pump(llm, identity))
+
+    async def _pump(self, llm: "AsyncLLM", identity: Mapping[str, Any]) -> None:
+        from corellm.batch._job.pump import pump
+
+        job, store, answerer = self._job, self.store, await self._answerer(llm)
+        journal = store.begin(identity, answerer.columns, job.files.overwrite)
+        seed, progress = job.engine.seed, job.files.progress
+        await pump(llm, answerer, self._source, journal, store.encode, seed, progress)
+
+    async def _answerer(self, llm: "AsyncLLM") -> "Answerer":
+        from corellm.batch._job.requests import Requests
+        from corellm.batch._job.table import Generator, Pooler, Table
+
+        job, generates = self._job, "generate" in getattr(llm, "supported_tasks", ["generate"])
+        if not generates:
+            refuse(job.sampling, "this model does not generate text")
+        if self._source.has_requests:
+            return await Requests.start(llm, job)
+        model: Generator | Pooler
+        if generates:
+            model = Generator(llm, job, self._schema, self.store.format == "jsonl")
+            await model.rehearse()
+        else:
+            model = Pooler(llm, job)
+        adapters = await load_adapters(llm, self._adapters, self._named)
+        unit = "row" if self._source.format == "parquet" else "line"
+        return Table(model, self._prompts, adapters, unit)
+
+
+def _check_options(job: Job, source: Source) -> None:
+    served = changed(job.server)
+    for options in job.plugin_options.values():
+        served |= changed(options)
+    refuse({k: v for k, v in served.items() if k == "runtime_lora_dir"}, "a job serves no routes")
+    if source.has_requests:
+        refuse(changed(job.table), "the input is OpenAI batch lines, and not a table")
+        return
+    served.pop("reasoning_parser", None)
+    if served.pop("lora_modules", None) and job.table.adapter_column is None:
+        raise ValueError("--lora-modules on a table needs --adapter-column, to choose among them.")
+    refuse(served, "the input is a table, and not OpenAI batch lines")
+
+
+def _read_schema(path: str) -> dict[str, Any]:
+    try:
+        schema = json.loads(read_text("--schema", path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"--schema {path} is not valid JSON: {error}.") from None
+    if not isinstance(schema, dict):
+        raise ValueError(f"--schema {path} must hold a JSON object.")
+    return schema
+
+
+def _say(text: str) -> None:
+    print(f"corellm: {text}", file=sys.stderr)
