@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from corellm.config import AsyncEngineArgs, EngineArgs
     from corellm.llm import LLM
     from corellm.outputs import CompletionOutput, RequestOutput
+    from corellm.pooling_params import PoolingParams
     from corellm.sampling_params import SamplingParams
 
 __version__ = "0.1.0"
@@ -18,6 +19,7 @@ __all__ = [
     "AsyncLLM",
     "CompletionOutput",
     "EngineArgs",
+    "PoolingParams",
     "RequestOutput",
     "SamplingParams",
 ]

@@ -52,13 +52,13 @@ class Hub:
         return Path(str(download))
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         content = json.loads(path.read_bytes())  # from bytes, so a BOM or UTF-16 is understood
     except (OSError, ValueError) as error:
         raise ModelLoadError(f"Cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise ModelLoadError(f"{path} must hold a JSON object.")
+    if not isinstance(content, kind):
+        raise ModelLoadError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}.")
     return content
 
 
@@ -83,8 +83,7 @@ class Checkpoint:
         self.architectures: list[str] = self._settings.get("architectures") or []
         if not self.architectures or not isinstance(self.architectures, list):
             raise ModelLoadError(f'{self.folder / "config.json"} lists no "architectures".')
-        generation = self.folder / "generation_config.json"
-        self.generation_config = read_json(generation) if generation.exists() else {}
+        self.generation_config = self.optional("generation_config.json")
 
     @cached_property
     def config(self) -> Any:
@@ -102,6 +101,14 @@ class Checkpoint:
         if base and "rope_theta" not in json.dumps(self._settings):
             logger.warning("%s gives no rope_theta. Using %s's default, %s.", self.name, kind, base)
         return config
+
+    def optional(self, name: str) -> dict[str, Any]:
+        """A JSON file of the model's folder, which is empty if it is not there."""
+        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+
+    def download(self, names: list[str]) -> Path:
+        """Return the folder that holds more of the model's files."""
+        return self._hub.folder(self.name, self._revision, names)
 
     def eos_token_ids(self) -> set[int]:
         found: set[int] = set()
@@ -121,7 +128,7 @@ class Checkpoint:
             if not isinstance(weight_map, dict):
                 raise ModelLoadError(f'{self.folder / _INDEX} has no "weight_map".')
             names = sorted(set(weight_map.values()))
-        folder = self._hub.folder(self.name, self._revision, names)
+        folder = self.download(names)
         if names == [_SINGLE] and not (folder / _SINGLE).exists():
             names = sorted(path.name for path in folder.glob("model*.safetensors")) or names
         if missing := [name for name in names if not (folder / name).is_file()]:

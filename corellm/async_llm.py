@@ -2,15 +2,18 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing, closing
 from typing import Any, Self
 
 from corellm._options import check_value
 from corellm.config import EngineArgs
 from corellm.frontend.client import EngineClient, Generation, post
+from corellm.frontend.scoring import Scoring
 from corellm.inputs import PromptType, random_uuid
 from corellm.metrics import Metric
-from corellm.outputs import RequestOutput
+from corellm.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput, ScoringRequestOutput
+from corellm.pooling_params import PoolingParams
 from corellm.sampling_params import SamplingParams
 
 __all__ = ["AsyncLLM"]
@@ -44,6 +47,42 @@ class AsyncLLM:
 
         A slow reader gets fewer, larger outputs. Closing or cancelling this aborts the request.
         """
+        self._client.front.require("generate")
+        async with aclosing(self._run(prompt, sampling_params, request_id, keywords)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams | None = None,
+        request_id: str | None = None,
+        **keywords: Any,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Yield the one output of a pooling model for `prompt`."""
+        check_value("pooling_params", pooling_params, PoolingParams | None)
+        params = pooling_params or PoolingParams()
+        async for output in self._run(prompt, params, request_id, keywords):
+            yield output
+
+    async def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        pooling_params: PoolingParams | None = None,
+        **keywords: Any,
+    ) -> list[ScoringRequestOutput]:
+        """As `LLM.score`."""
+        check_value("pooling_params", pooling_params, PoolingParams | None)
+        scoring = Scoring(self._client.front, data_1, data_2, pooling_params or PoolingParams())
+        keywords = self._client.front.intake.check_keywords(keywords, ["pooling_params"])
+        with closing(Generation(self._client)) as generation:
+            await generation.start(random_uuid(), scoring.prompts, scoring.params, keywords)
+            return scoring.scores(await generation.finals())
+
+    async def _run(
+        self, prompt: PromptType, params: Any, request_id: str | None, keywords: dict[str, Any]
+    ) -> AsyncGenerator[Any, None]:
         check_value("request_id", request_id, str | None)
         request_id = random_uuid() if request_id is None else request_id
         own = ["prompt", "sampling_params", "request_id"]
@@ -52,7 +91,7 @@ class AsyncLLM:
             raise ValueError(f"A request with the id {request_id!r} is running already.")
         generation = self._running[request_id] = Generation(self._client)
         try:
-            await generation.start(request_id, [prompt], sampling_params, keywords)
+            await generation.start(request_id, [prompt], params, keywords)
             async for _, output in generation:
                 if not output.finished:
                     yield output
@@ -71,6 +110,11 @@ class AsyncLLM:
                 generation.abort()
             else:
                 post(generation.loop, generation.abort)
+
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        """Either "generate", or the tasks that PoolingParams may name."""
+        return self._client.front.tasks
 
     @property
     def tokenizer(self) -> Any:

@@ -20,6 +20,7 @@ _PARSER = _from("corellm.config", "FlexibleArgumentParser")
 _PROMPTS = _from("corellm.inputs", "TextPrompt", "TokensPrompt", "PromptType")
 _GUIDED = _from("corellm_guided", "GuidedDecodingParams", "StructuredOutputsParams")
 _LORA = _from("corellm_lora", "LoRARequest")
+_POOLED = "Classification", "Embedding", "Pooling", "Scoring"
 
 # import path -> name -> where it lives
 ALIASES: dict[str, dict[str, str]] = {
@@ -31,6 +32,9 @@ ALIASES: dict[str, dict[str, str]] = {
         **_LORA,
         **_PROMPTS,
         **_from("corellm.outputs", "RequestOutput", "CompletionOutput"),
+        **_from("corellm.outputs", *(f"{kind}Output" for kind in _POOLED)),
+        **_from("corellm.outputs", *(f"{kind}RequestOutput" for kind in _POOLED)),
+        **_from("corellm.pooling_params", "PoolingParams"),
         **_from("corellm.sampling_params", "SamplingParams"),
     },
     "corellm.engine.arg_utils": _ARGS,
@@ -62,8 +66,6 @@ NEUTRAL_ENGINE_OPTIONS: Neutral = {
     "cpu_offload_gb": ("offloading weights to the CPU", (0,)),
     "load_format": ("a weight format other than safetensors", ("auto", "safetensors")),
     "tokenizer_mode": ("a tokenizer other than transformers'", ("auto", "hf")),
-    "runner": ("pooling", ("auto", "generate")),
-    "task": ("pooling", ("auto", "generate")),
     "enable_sleep_mode": ("sleep mode", (False,)),
     "enable_log_requests": ("logging requests", (False,)),
     "disable_log_requests": ("logging requests", (True,)),

@@ -11,9 +11,22 @@ from corellm import compat
 from corellm._options import add_flags, check_fields, option
 from corellm.plugins.discovery import PluginSet
 
-__all__ = ["AsyncEngineArgs", "EngineArgs", "FlexibleArgumentParser"]
+__all__ = ["AsyncEngineArgs", "EngineArgs", "FlexibleArgumentParser", "PoolerConfig"]
 
 DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
+
+
+@dataclasses.dataclass(kw_only=True)
+class PoolerConfig:
+    """Replaces what a pooling model's files say. A request's PoolingParams replace this in turn."""
+
+    pooling_type: Literal["CLS", "LAST", "MEAN", "MAX"] | None = None
+    normalize: bool | None = None
+    use_activation: bool | None = None
+    dimensions: int | None = option(None, "An embedding's length.", minimum=1)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
 
 @dataclasses.dataclass(init=False)
@@ -36,6 +49,19 @@ class EngineArgs:
         "auto", "auto takes sampling defaults from generation_config.json; the others do not."
     )
     override_generation_config: dict[str, Any] | None = option(None, "Sampling defaults to use.")
+
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto", "Whether the model generates, or embeds and classifies. auto asks its files."
+    )
+    convert: Literal["auto", "none", "embed", "classify", "reward"] = option(
+        "auto", "What a pooling model is used for. auto asks its architecture."
+    )
+    task: Literal["auto", "generate", "embed", "embedding", "classify", "score", "reward"] = option(
+        "auto", "vLLM's older name for runner and convert together."
+    )
+    pooler_config: dict[str, Any] | PoolerConfig | None = option(
+        None, 'For example {"pooling_type": "MEAN", "normalize": true}.'
+    )
 
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
     dtype: DType = option("auto", "The type of the weights, the activations and the KV cache.")
@@ -83,6 +109,7 @@ class EngineArgs:
         self._check()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        name = "pooler_config" if name == "override_pooler_config" else name
         if name not in self.__dataclass_fields__:
             self.plugin_options[name] = value
         elif value is None or (name == "max_model_len" and value in (-1, "auto")):  # not set

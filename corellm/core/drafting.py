@@ -14,6 +14,7 @@ from corellm.core.plan import Plan
 from corellm.core.request import Request
 from corellm.core.runner import Runner
 from corellm.core.sampler import Sampler
+from corellm.layers import CausalLM
 from corellm.plugins import DraftStep, Proposer
 from corellm.plugins.discovery import PluginSet, blame
 
@@ -49,6 +50,8 @@ class Runtime:
     def load_model(self, model: str, revision: str | None = None) -> SecondModel:
         checkpoint = Checkpoint(model, self._hub, revision)
         model_class = self._plugins.model_class(checkpoint)
+        if not issubclass(model_class, CausalLM):
+            raise ValueError(f"{model} does not generate, so it cannot draft.")
         config, needed = checkpoint.config, self._runner.settings.max_model_len
         if (length := context_length(config)) and length < needed:
             raise ValueError(

@@ -11,7 +11,7 @@ from torch import Tensor
 from corellm.core import logprobs
 from corellm.core.drafting import Drafting
 from corellm.core.handlers import Handlers
-from corellm.core.plan import Plan
+from corellm.core.plan import Plan, Work
 from corellm.core.request import NewRequest, Request, Scores, Update
 from corellm.core.runner import Logits, Runner
 from corellm.core.sampler import Sampler, Samples
@@ -28,6 +28,7 @@ class _InFlight:
     prompt_scores: list[list[logprobs.PendingScores]]
     samples: Samples | None = None
     drafts: Tensor | None = None
+    pooled: Tensor | None = None
     done: torch.cuda.Event | None = None
 
 
@@ -77,22 +78,32 @@ class Engine:
             if self._in_flight is None and not updates:
                 time.sleep(0.001)  # plugins are holding back all that waits
             return updates + self._commit()
-        logits, prompt_scores = self._forward(plan)
-        updates += self._commit()
-        self._sample(_InFlight(plan, prompt_scores), logits)
+        updates += self._run(plan)
         if not self.runner.settings.overlap:
             updates += self._commit()
         return updates
 
-    def _forward(self, plan: Plan) -> tuple[Logits | None, list[list[logprobs.PendingScores]]]:
+    def _run(self, plan: Plan) -> list[Update]:
         for request in plan.admitted:
             self.sampler.admit(request)
         if self.drafting is not None:
             self.scheduler.expect_drafts(plan, self.drafting.plan(plan))
+        logits, prompt_scores = self.runner.forward(self._announce(plan.work))
+        updates = self._commit()
+        self._sample(_InFlight(plan, prompt_scores), logits)
+        return updates
+
+    def _announce(self, work: Work) -> Work:
         while self.commands:
-            plan.work.commands.append(self.commands.popleft())
-        self.workers.send(plan.work)
-        return self.runner.forward(plan.work)
+            work.commands.append(self.commands.popleft())
+        self.workers.send(work)
+        return work
+
+    def _leave_in_flight(self, step: _InFlight) -> None:
+        if self.runner.settings.device.type == "cuda":
+            step.done = torch.cuda.Event()
+            step.done.record()
+        self._in_flight = step
 
     def _sample(self, step: _InFlight, logits: Logits | None) -> None:
         work = step.plan.work
@@ -103,10 +114,7 @@ class Engine:
         if self.drafting is not None and (drafts := self.drafting.propose(step.plan)) is not None:
             self.runner.store_drafts(work, drafts)
             step.drafts = logprobs.download(drafts)
-        if self.runner.settings.device.type == "cuda":
-            step.done = torch.cuda.Event()
-            step.done.record()
-        self._in_flight = step
+        self._leave_in_flight(step)
         if step.samples is not None and step.samples.interrupt is not None:
             raise StepInterrupted from step.samples.interrupt
 
@@ -116,6 +124,9 @@ class Engine:
             return []
         if step.done is not None:
             step.done.synchronize()
+        return self._read(step)
+
+    def _read(self, step: _InFlight) -> list[Update]:
         work = step.plan.work
         tokens: list[int] = []
         scores: dict[int, Scores] = {}
@@ -154,6 +165,32 @@ class Engine:
         for then, requests in Counter(earlier).items():
             if then is not None:
                 self.between_tokens.observe(now - then, requests)
+        return updates
+
+
+class PoolingEngine(Engine):
+    """The same loop for a model that embeds or classifies: a request ends with its prompt."""
+
+    def _run(self, plan: Plan) -> list[Update]:
+        texts, work = [request.new for request in plan.requests], plan.work
+        work.per_token = [text.per_token for text in texts]
+        work.pair_starts = [text.pair_start or len(text.prompt) for text in texts]
+        pooled = logprobs.download(self.runner.pool(self._announce(work)))
+        updates = self._commit()
+        self._leave_in_flight(_InFlight(plan, [], pooled=pooled))
+        return updates
+
+    def _read(self, step: _InFlight) -> list[Update]:
+        assert step.pooled is not None
+        work, pooled, updates = step.plan.work, step.pooled.numpy(), []
+        rows = zip(step.plan.requests, work.counts.tolist(), work.samples.tolist(), strict=True)
+        end = 0
+        for request, count, is_last in sorted(rows, key=lambda row: row[0].new.per_token):
+            first, end = end, end + (count if request.new.per_token else is_last)
+            if not request.finish_reason:
+                update = self.scheduler.commit_pooled(request, count, bool(is_last))
+                update.pooled = pooled[first:end].copy()
+                updates += [update] if end > first or update.finish_reason else []
         return updates
 
 

@@ -14,7 +14,7 @@ from corellm.core.settings import Settings
 from corellm.core.slots import Slots
 from corellm.kernels.batch import Batch, upload
 from corellm.kernels.tiles import SharedPrefixes, Tiler, offsets_within
-from corellm.layers import Attention, CausalLM
+from corellm.layers import Attention, Model
 from corellm.plugins import ModelExtension
 from corellm.plugins.discovery import blame
 
@@ -43,7 +43,7 @@ class _Shape:
 class Executor:
     def __init__(
         self,
-        model: CausalLM,
+        model: Model,
         vocab_size: int,
         slots: Slots,
         settings: Settings,
@@ -51,7 +51,7 @@ class Executor:
     ) -> None:
         self._model, self._vocab_size = model, vocab_size
         self._slots, self._settings, self._extensions = slots, settings, extensions
-        self._layers = [layer for layer in model.modules() if isinstance(layer, Attention)]
+        self._layers = [a for a in model.modules() if isinstance(a, Attention) and a.causal]
         self._variant = (False,) * len(extensions)
         self._graphs: Graphs | None = None
         self.allocate_cache(0)
@@ -107,7 +107,12 @@ class Executor:
     def logits(self, hidden: Tensor, slots: Tensor) -> Tensor:
         """Logits for some rows of the latest pass, which belong to `slots`."""
         self._bind(self._variant, slots)
-        return self._model.logits(hidden)
+        return self._model.logits(hidden)  # type: ignore[operator]
+
+    def classify(self, hidden: Tensor, slots: Tensor) -> Tensor:
+        """The same through a classification head."""
+        self._bind(self._variant, slots)
+        return self._model.classify(hidden.to(self._settings.dtype))
 
     def _cut(self, slots: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
         if self._tiler is None:
@@ -166,9 +171,8 @@ class Executor:
         positions = places.clamp_(max=self._settings.max_model_len - 1)
         lists = inputs[_COLUMNS * size :]
         tiles = self._tiler.view(lists, size, shape.mixed) if self._tiler else None
-        batch = Batch(
-            positions, slots, cache_index, state.block_table, state.block_size, counts, tiles
-        )
+        table = state.block_table, state.block_size
+        batch = Batch(positions, slots, cache_index, *table, counts, tiles, state.pair_starts)
         self._bind(shape.variant, slots)
         return Pass(self._model(self._model.embed(token_ids), batch), slots, positions)
 

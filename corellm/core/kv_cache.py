@@ -33,7 +33,7 @@ class KVCache:
         if not self.prefix_caching:
             return []
         # The last token is always computed, for its logits, and so is each that wants logprobs.
-        reusable = len(request.token_ids) - 1
+        reusable = len(request.token_ids) - 1 if request.new.reuses_prefix else 0
         if request.scored < request.to_score:
             reusable = request.scored
         hits: list[int] = []

@@ -34,6 +34,10 @@ class Work:
     scoring: list[Scoring] = field(default_factory=list)
     commands: list[tuple[str, Any]] = field(default_factory=list)
     next_drafts: int = 0
+    per_token: list[bool] = field(default_factory=list)
+    """In a pooling engine, where `samples` is 1 for a text's last chunk: see NewRequest."""
+    pair_starts: list[int] = field(default_factory=list)
+    """The same."""
 
 
 @dataclass

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from corellm.sampling_params import SamplingParams
 
 
@@ -20,6 +22,11 @@ class NewRequest:
     cache_salt: bytes = b""
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    reuses_prefix: bool = True
+    per_token: bool = False
+    """To a pooling engine: every token's result is wanted, not the pooled one."""
+    pair_start: int | None = None
+    """Where the second text of a pair begins."""
 
 
 class Scores(NamedTuple):
@@ -42,11 +49,13 @@ class Update:
     result_fields: dict[str, Any] | None = None
     logprobs: list[Scores] | None = None
     prompt_logprobs: list[Scores] | None = None
+    pooled: np.ndarray | None = None
+    """float32 [rows, width]: the text's one row, or those of the step's tokens."""
 
     def fields(self) -> tuple[Any, ...]:
         """The constructor's arguments, which pickle several times faster than the object."""
         first = self.id, self.token_ids, self.finish_reason, self.error, self.num_cached_tokens
-        return *first, self.result_fields, self.logprobs, self.prompt_logprobs
+        return *first, self.result_fields, self.logprobs, self.prompt_logprobs, self.pooled
 
 
 class Request:

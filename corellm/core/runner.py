@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from corellm.core import logprobs
 from corellm.core.executor import Executor, Pass
 from corellm.core.memory import MemoryBudget
 from corellm.core.plan import Work
-from corellm.core.settings import Settings
+from corellm.core.pooler import Pooler
+from corellm.core.settings import Pooling, Settings
 from corellm.core.slots import Slots
 from corellm.errors import PluginError
 from corellm.kernels.batch import upload
 from corellm.kernels.tiles import offsets_within
-from corellm.layers import CausalLM, Group, LayerContext
+from corellm.layers import CausalLM, Encoder, Group, LayerContext
 from corellm.layers.loading import load_weights
 from corellm.plugins import ModelExtension
 from corellm.plugins.discovery import blame
@@ -39,6 +40,7 @@ class Runner:
         self.settings, self.group, self._budget = settings, group, budget
         self._extensions: dict[str, ModelExtension] = {}
         self._executors: list[Executor] = []  # the target's, then any of a proposer
+        self._pooler = Pooler(settings, settings.pooling.method) if settings.pooling else None
 
     def load(
         self, model_class: type, files: Sequence[Path], extensions: dict[str, ModelExtension]
@@ -66,14 +68,17 @@ class Runner:
         context = LayerContext(settings.device, settings.dtype, settings.max_model_len, group)
         with torch.random.fork_rng(devices=[]):  # torch's own layers draw initial weights
             model = model_class(context, config)
-        if not isinstance(model, CausalLM):
-            raise PluginError(f"{model_class.__name__} must subclass corellm.layers.CausalLM.")
+            if not isinstance(model, CausalLM | Encoder):
+                raise PluginError(
+                    f"{model_class.__name__} must subclass corellm.layers.CausalLM or Encoder."
+                )
+            spare = _fit_head(model, config, settings.pooling) if settings.pooling else []
         self._budget.take_weights(
             settings.dtype.itemsize * sum(map(torch.numel, model.parameters()))
         )
         for parameter in model.requires_grad_(False).parameters():
             parameter.data = parameter.data.to(settings.device, settings.dtype)
-        load_weights(model.to(settings.device).eval(), files)
+        load_weights(model.to(settings.device).eval(), files, spare)
         return model
 
     @contextmanager
@@ -115,17 +120,30 @@ class Runner:
             if self.settings.device.type == "cuda":
                 for executor in self._executors:
                     executor.prepare()
+                    if self._pooler is not None:
+                        continue
                     idle = executor.rehearse(self.settings.max_sampled_rows, mixed=False)
                     # Largest first, so that the allocator can cut every later size from these.
                     executor.logits(idle.hidden, idle.slots)
 
-    def forward(self, work: Work) -> tuple[Logits | None, list[list[logprobs.PendingScores]]]:
-        """Enqueue a step. Return its logits, and the prompt logprobs for each of `work.scoring`."""
+    def _run(self, work: Work) -> Pass:
         for name, command in work.commands:
             with blame(name):
                 self._extensions[name].execute(command)
         self.slots.update(work)
-        result = self._target.forward(work.slots, work.starts, work.counts)
+        return self._target.forward(work.slots, work.starts, work.counts)
+
+    def pool(self, work: Work) -> Tensor:
+        """Enqueue a pooling engine's step. Return float32 rows in the order of `Pooler.pool`."""
+        assert self._pooler is not None and self.settings.pooling is not None
+        rows, slots = self._pooler.pool(work, self._run(work))
+        if self.settings.pooling.classifies and len(rows):
+            return self._target.classify(rows, slots).float()
+        return rows
+
+    def forward(self, work: Work) -> tuple[Logits | None, list[list[logprobs.PendingScores]]]:
+        """Enqueue a step. Return its logits, and the prompt logprobs for each of `work.scoring`."""
+        result = self._run(work)
         ends = np.cumsum(work.counts)
         scores = []
         for row, offset, tokens, alternatives in work.scoring:
@@ -166,3 +184,18 @@ class Runner:
         slots = upload(work.slots[work.samples > 0], self.settings.device)
         drafts = slots.new_empty(len(slots), work.next_drafts) if drafts is None else drafts
         self.slots.store_drafts(slots, self.group.broadcast(drafts))
+
+
+def _fit_head(model: CausalLM | Encoder, config: Any, pooling: Pooling) -> list[str]:
+    """Swap a generator's head for a classifier's or none. Return patterns for what goes unused."""
+    if isinstance(model, Encoder):
+        return []
+    head = getattr(model, "lm_head", None)
+    if head is not None:
+        del model.lm_head
+    if not pooling.classifies:
+        return [r"(lm_head|score)\..*"]
+    width = config.hidden_size if head is None else head.weight.shape[1]
+    per_token = config.architectures[0].endswith("ForTokenClassification")
+    model.score = nn.Linear(width, config.num_labels, bias=per_token)
+    return [r"lm_head\..*"]

@@ -208,6 +208,14 @@ class Scheduler:
             self._finish(request, reason)
         return request.update(kept)
 
+    def commit_pooled(self, request: Request, count: int, is_last: bool) -> Update:
+        """Take the result of a row that samples nothing. Its text's last chunk ends it."""
+        update = self.commit(request, count, [], [])
+        if is_last and not request.finish_reason:
+            self._finish(request, "stop")
+            update.finish_reason = "stop"
+        return update
+
     def _preempt(self, request: Request) -> None:
         self._release(request)
         self.waiting[request.id] = request

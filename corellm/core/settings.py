@@ -21,6 +21,17 @@ _DTYPES = {
 }
 
 
+@dataclass
+class Pooling:
+    """What an engine that does not generate makes of a text's hidden states."""
+
+    method: str
+    """One of sentence-transformers' pooling modes."""
+    classifies: bool
+    bidirectional: bool
+    trained_length: int | None = None
+
+
 @dataclass(frozen=True)
 class Settings(EngineInfo):
     """What plugins may know, and what only the core needs."""
@@ -35,13 +46,16 @@ class Settings(EngineInfo):
     kv_cache_memory_bytes: int | None = None
     num_blocks_override: int | None = None
     max_model_len_was_given: bool = False
+    pooling: Pooling | None = None
 
     @property
     def max_sampled_rows(self) -> int:
         return min(self.max_num_batched_tokens, self.max_num_seqs * (1 + self.max_drafts))
 
 
-def resolve(args: EngineArgs, checkpoint: Checkpoint, eos_token_ids: set[int]) -> Settings:
+def resolve(
+    args: EngineArgs, checkpoint: Checkpoint, eos_token_ids: set[int], pooling: Pooling | None
+) -> Settings:
     config = checkpoint.config
     if not isinstance(getattr(config, "vocab_size", None), int):
         raise ModelLoadError(f"The config.json of {checkpoint.name} gives no vocab_size.")
@@ -51,19 +65,23 @@ def resolve(args: EngineArgs, checkpoint: Checkpoint, eos_token_ids: set[int]) -
     device = _device(args.device, args.tensor_parallel_size)
     on_gpu = device.type == "cuda"
     length = _max_model_len(args.max_model_len, config)
+    if pooling and pooling.trained_length and not args.max_model_len:
+        length = min(length, int(pooling.trained_length))
+    keeps_kv = not (pooling and pooling.bidirectional)
+    chunked = args.enable_chunked_prefill and keeps_kv
     budget = args.max_num_batched_tokens or max(8192 if on_gpu else 2048, args.max_num_seqs or 0)
-    if not args.enable_chunked_prefill:
+    if not chunked:
         if args.max_num_batched_tokens and budget < length:
             raise ValueError(
-                f"Without chunked prefill, max_num_batched_tokens ({budget}) must be at least "
-                f"max_model_len ({length})."
+                f"Without chunked prefill, which an encoder never has, max_num_batched_tokens "
+                f"({budget}) must be at least max_model_len ({length})."
             )
         budget = max(budget, length)
     return Settings(
         model=checkpoint.name,
         config=config,
         device=device,
-        dtype=_DTYPES.get(args.dtype) or _best_dtype(config, device),
+        dtype=_DTYPES.get(args.dtype) or _best_dtype(config, device, keeps_kv),
         vocab_size=config.vocab_size,
         eos_token_ids=frozenset(t for t in eos_token_ids if 0 <= t < config.vocab_size),
         max_model_len=length,
@@ -71,14 +89,15 @@ def resolve(args: EngineArgs, checkpoint: Checkpoint, eos_token_ids: set[int]) -
         max_num_batched_tokens=budget,
         tensor_parallel_size=args.tensor_parallel_size,
         block_size=args.block_size,
-        chunked_prefill=args.enable_chunked_prefill,
-        prefix_caching=args.enable_prefix_caching,
+        chunked_prefill=chunked,
+        prefix_caching=args.enable_prefix_caching and keeps_kv,
         overlap=on_gpu if args.async_scheduling is None else args.async_scheduling,
-        graphs=on_gpu and not args.enforce_eager,
+        graphs=on_gpu and keeps_kv and not args.enforce_eager,
         gpu_memory_utilization=args.gpu_memory_utilization,
         kv_cache_memory_bytes=args.kv_cache_memory_bytes,
         num_blocks_override=args.num_gpu_blocks_override,
         max_model_len_was_given=args.max_model_len is not None,
+        pooling=pooling,
     )
 
 
@@ -98,14 +117,14 @@ def _device(name: str, ranks: int) -> torch.device:
     return torch.device("cuda", first)
 
 
-def _best_dtype(config: Any, device: torch.device) -> torch.dtype:
+def _best_dtype(config: Any, device: torch.device, is_decoder: bool) -> torch.dtype:
     stored = getattr(config, "dtype", None)
     if device.type == "cpu":  # without instructions for it, bfloat16 is slower than float32
         native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
         return torch.bfloat16 if native and stored == torch.bfloat16 else torch.float32
     if stored == torch.float16 or torch.cuda.get_device_capability(device)[0] < 8:
         return torch.float16
-    return torch.bfloat16
+    return torch.bfloat16 if is_decoder or stored == torch.bfloat16 else torch.float16
 
 
 def _max_model_len(given: int | None, config: Any) -> int:

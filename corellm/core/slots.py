@@ -20,6 +20,7 @@ class Slots:
         width = settings.max_model_len + 2 * settings.max_drafts + 2  # drafts may pass the limit
         self.tokens = torch.zeros(rows, width, dtype=torch.int32, device=device)
         self.lengths = torch.full([rows], width, dtype=torch.int64, device=device)
+        self.pair_starts = torch.full_like(self.lengths, width)
         self.host_table = np.full([rows, -(-width // self.block_size)], NULL_BLOCK, np.int32)
         self.block_table = upload(self.host_table, device)
 
@@ -36,6 +37,9 @@ class Slots:
             columns = torch.arange(len(rows), device=self._device)
             columns -= (lengths.cumsum(0) - lengths)[rows]
             self.tokens[owners[rows], columns] = upload(np.concatenate(prompts), self._device)
+        if work.pair_starts:
+            owners, starts = upload(np.array([work.slots, work.pair_starts]), self._device)
+            self.pair_starts[owners] = starts
         if work.new_blocks:
             entries = np.array(work.new_blocks, np.int32).T.copy()
             self.host_table[entries[0], entries[1]] = entries[2]

@@ -8,7 +8,7 @@ from typing import Any
 
 from corellm._checkpoint import Checkpoint
 from corellm.core.drafting import Drafting, Runtime
-from corellm.core.engine import Engine
+from corellm.core.engine import Engine, PoolingEngine
 from corellm.core.handlers import Handlers
 from corellm.core.kv_cache import KVCache
 from corellm.core.memory import MemoryBudget
@@ -52,6 +52,8 @@ def start_engine(
         proposers = plugins.build("corellm_proposer", settings, services)
         if len(proposers) > 1:
             raise PluginError(f"Only one plugin may propose drafts, and {[*proposers]} all do.")
+        if proposers and settings.pooling:
+            raise ValueError("A pooling model generates nothing, so it cannot use speculation.")
         max_drafts = max((proposer.max_drafts for proposer in proposers.values()), default=0)
         settings = replace(settings, max_drafts=max_drafts)
     with phase("devices"):
@@ -88,4 +90,5 @@ def start_engine(
     )
     cache = KVCache(num_blocks, settings.block_size, settings.prefix_caching)
     scheduler = Scheduler(limits, cache, handlers)
-    return Engine(scheduler, runner, sampler, handlers, drafting, workers, services.commands)
+    kind = PoolingEngine if settings.pooling else Engine
+    return kind(scheduler, runner, sampler, handlers, drafting, workers, services.commands)

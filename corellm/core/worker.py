@@ -39,6 +39,9 @@ def _serve(connection: Connection) -> None:
         runner.start(connection.recv())
         while True:
             work = connection.recv()
+            if settings.pooling:
+                runner.pool(work)
+                continue
             logits, _ = runner.forward(work)
             if logits is not None:
                 runner.accept(work, logits, None)

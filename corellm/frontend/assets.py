@@ -4,6 +4,7 @@ from corellm._checkpoint import Checkpoint, Hub, load_tokenizer
 from corellm.config import EngineArgs
 from corellm.core.startup import Phases
 from corellm.frontend.intake import sampling_defaults
+from corellm.frontend.recipe import find_recipe
 from corellm.plugins.discovery import PluginSet
 from corellm.text.chat import check_template, load_template
 from corellm.text.tokenizer import Tokenizer
@@ -24,6 +25,7 @@ class Assets:
             self.checkpoint = Checkpoint(args.model, self.hub, args.revision, args.hf_overrides)
         with self.phase("config and tokenizer"):
             self.model_class = self.plugins.model_class(self.checkpoint, args.model_impl)
+            self.recipe = find_recipe(args, self.checkpoint, self.model_class, self.plugins.models)
             self.chat_template = load_template(args.chat_template)
             self.defaults = sampling_defaults(args, self.checkpoint.generation_config)
             self.tokenizer = self._load_tokenizer()

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,6 @@ from corellm.frontend.loop import EngineLoop
 from corellm.frontend.remote import RemoteLoop
 from corellm.frontend.results import Result
 from corellm.metrics import Metric
-from corellm.outputs import RequestOutput
 
 
 class Generation:
@@ -41,6 +41,7 @@ class Generation:
         params: Any,
         keywords: Mapping[str, Any],
         window: int | None = None,
+        threads: Executor | None = None,
     ) -> None:
         """Raise if any prompt is bad. Otherwise run them, at most `window` sequences at once."""
         client, front = self._client, self._client.front
@@ -49,9 +50,17 @@ class Generation:
 
         def open_all() -> list[tuple[Result, list[NewRequest]]]:
             pairs = zip(prompts, seeds, strict=True)
-            return [front.open(request_id, p, params, keywords, seed) for p, seed in pairs]
+            opened = []
+            for position, (prompt, seed) in enumerate(pairs):
+                try:
+                    opened.append(front.open(request_id, prompt, params, keywords, seed))
+                except ValueError as error:
+                    if len(prompts) == 1:
+                        raise
+                    raise ValueError(f"Input {position}: {error}") from None
+            return opened
 
-        opened = await asyncio.to_thread(open_all)  # a long text takes a while to tokenize
+        opened = await self.loop.run_in_executor(threads, open_all)  # tokenizing takes a while
         requests = [request for _, some in opened for request in some]
         ids = [request.id for request in requests]
         for index, (result, some) in enumerate(opened):
@@ -73,7 +82,7 @@ class Generation:
     def __aiter__(self) -> "Generation":
         return self
 
-    async def __anext__(self) -> tuple[int, RequestOutput]:
+    async def __anext__(self) -> tuple[int, Any]:
         while self._open:
             while self.news:
                 index = next(iter(self.news))
@@ -88,6 +97,11 @@ class Generation:
             self.changed.clear()
             await self.changed.wait()
         raise StopAsyncIteration
+
+    async def finals(self) -> list[Any]:
+        """Wait for the end, and return each prompt's last output."""
+        last = {index: output async for index, output in self}
+        return [last[index] for index in range(len(last))]
 
     async def _settle(self, result: Result) -> None:
         sequence, completion = next(iter(result.ended.items()))

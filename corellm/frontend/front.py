@@ -6,10 +6,15 @@ from typing import Any
 from corellm.core.request import NewRequest
 from corellm.frontend.assets import Assets
 from corellm.frontend.intake import EngineFacts, Intake, Prompt
+from corellm.frontend.pooling import PoolingIntake
 from corellm.frontend.results import Result
 from corellm.frontend.stats import RequestStats
+from corellm.pooling_params import PoolingParams
 from corellm.sampling_params import RequestOutputKind
 from corellm.text.chat import ChatFormat
+
+_CALLS = {task: task for task in ("embed", "classify", "score")}
+_CALLS |= {"token_embed": "reward", "token_classify": "reward"}
 
 
 class Front:
@@ -18,6 +23,29 @@ class Front:
         self._tokenizer, fields = assets.tokenizer, assets.plugins.request_fields
         self.intake = Intake(assets.args, facts, assets.tokenizer, assets.defaults, fields)
         self.stats = RequestStats()
+        self._model = assets.checkpoint.name
+        self.tasks: tuple[str, ...] = ("generate",)
+        self._pooling = None
+        if recipe := assets.recipe:
+            self._pooling = PoolingIntake(recipe, assets.checkpoint.config, facts, self.intake)
+            self.tasks = recipe.tasks
+
+    def require(self, task: str) -> None:
+        """Refuse a task that this engine cannot do, and say what to do instead."""
+        if task in self.tasks:
+            return
+        if self._pooling is None:
+            raise ValueError(
+                f"{self._model} is loaded to generate, so it cannot {task}. Load an embedding or "
+                "classification model, or this one with runner='pooling' (--runner pooling)."
+            )
+        calls = ", ".join(dict.fromkeys(_CALLS[each] for each in self.tasks))
+        advice = {
+            "generate": "To generate, load a language model, with runner='generate' if need be.",
+            "embed": "For a classifier's embeddings, load it with convert='embed'.",
+            "score": "Scoring needs an embedding model, or a classifier with one label.",
+        }.get(task, "That needs a checkpoint with such a head.")
+        raise ValueError(f"{self._model} is loaded for {calls}, so it cannot {task}. {advice}")
 
     def read_chat(self, form: ChatFormat, messages: Any) -> Prompt:
         tokenizer = self.intake.tokenizer("chat")
@@ -34,6 +62,11 @@ class Front:
         output_kind: RequestOutputKind | None = None,
     ) -> tuple[Result, list[NewRequest]]:
         """Check one prompt, on any thread. Return its empty result, and the engine's requests."""
+        if isinstance(params, PoolingParams):
+            self.require(params.task or ("embed" if self._pooling is None else self.tasks[0]))
+            assert self._pooling is not None
+            return self._pooling.open(request_id, prompt, params, keywords, self.stats.record)
+        self.require("generate")
         intake = self.intake
         prompt = intake.read(prompt)
         params = intake.resolve(prompt, params, keywords)

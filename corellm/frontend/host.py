@@ -34,7 +34,8 @@ class EngineHost:
             ends = assets.checkpoint.eos_token_ids()
             if tokenizer is not None and tokenizer.hf.eos_token_id is not None:
                 ends.add(tokenizer.hf.eos_token_id)
-            self.settings = resolved = settings.resolve(args, assets.checkpoint, ends)
+            pooling = assets.recipe.pooling if assets.recipe else None
+            self.settings = resolved = settings.resolve(args, assets.checkpoint, ends, pooling)
             unknown = tokenizer.unknown_ids(resolved.vocab_size) if tokenizer else []
 
         self._plugins, self._phases = assets.plugins, phase

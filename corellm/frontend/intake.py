@@ -75,7 +75,7 @@ class Intake:
         self.defaults = defaults
         self.keywords = [name for name, (_, about) in fields.items() if about.get("keyword")]
         self._seeds = random.Random(args.seed)  # without one, the system's entropy seeds it
-        self._ids = itertools.count()
+        self.ids = itertools.count()
 
     def tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -94,8 +94,8 @@ class Intake:
             compat.require_neutral(compat.NEUTRAL_REQUEST_FIELDS, name, value)
         return {k: v for k, v in keywords.items() if k in self.keywords and v is not None}
 
-    def read(self, prompt: Any) -> Prompt:
-        """Accept a prompt in any of its forms."""
+    def read(self, prompt: Any, tokenize: bool = True) -> Prompt:
+        """Accept a prompt in any of its forms. Unless `tokenize`, a text gets no ids yet."""
         if isinstance(prompt, Prompt):
             return prompt
         if not isinstance(prompt, Mapping):
@@ -111,7 +111,7 @@ class Intake:
         check_value("cache_salt", salt, str | None)
         if "prompt_token_ids" in prompt or text is None:
             return Prompt(text, _integers(prompt.get("prompt_token_ids")), salt or "")
-        ids = self.tokenizer("A text prompt").encode(text) if text else []
+        ids = self.tokenizer("A text prompt").encode(text) if text and tokenize else []
         return Prompt(text, ids, salt or "")
 
     def next_seed(self) -> int:
@@ -122,15 +122,7 @@ class Intake:
         """Return the settings that apply to `prompt`, which this may truncate."""
         check_value("sampling_params", given, SamplingParams | None)
         settings = self.defaults | (vars(given.clone()) if given else {}) | dict(keywords)
-        for name in settings.keys() - SamplingParams.__annotations__.keys():
-            if name in self._fields:
-                check_value(name, settings[name], self._fields[name][0] | None)
-            elif name in compat.NEUTRAL_REQUEST_FIELDS:
-                compat.require_neutral(compat.NEUTRAL_REQUEST_FIELDS, name, settings.pop(name))
-            else:
-                known = [*SamplingParams.__annotations__, *self._fields]
-                raise unknown_argument("field of SamplingParams", name, known)
-        params = SamplingParams(**dict.fromkeys(self._fields) | settings)
+        params = self.with_plugin_fields(settings)
         if keep := params.truncate_prompt_tokens:
             fits = min(self._engine.max_model_len - 1, self._pool_tokens)
             prompt.token_ids = prompt.token_ids[-(fits if keep < 0 else keep) :]
@@ -143,6 +135,18 @@ class Intake:
         params.max_tokens = room if unlimited else min(room, params.max_tokens or room)
         self._check_against_model(params)
         return params
+
+    def with_plugin_fields(self, settings: dict[str, Any]) -> SamplingParams:
+        """Check the settings that are plugins' fields, and add the other such fields as None."""
+        for name in settings.keys() - SamplingParams.__annotations__.keys():
+            if name in self._fields:
+                check_value(name, settings[name], self._fields[name][0] | None)
+            elif name in compat.NEUTRAL_REQUEST_FIELDS:
+                compat.require_neutral(compat.NEUTRAL_REQUEST_FIELDS, name, settings.pop(name))
+            else:
+                known = [*SamplingParams.__annotations__, *self._fields]
+                raise unknown_argument("field of SamplingParams", name, known)
+        return SamplingParams(**dict.fromkeys(self._fields) | settings)
 
     def _room_after(self, prompt: list[int]) -> int:
         length, limit = len(prompt), self._engine.max_model_len
@@ -195,7 +199,7 @@ class Intake:
         bad_words = self._spellings(params.bad_words or ())
         return [
             NewRequest(
-                next(self._ids),
+                next(self.ids),
                 prompt.token_ids,
                 params,
                 _noise_key(seed if params.seed is None else params.seed, choice),

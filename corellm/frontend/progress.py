@@ -19,7 +19,7 @@ class Progress:
 
     def __init__(self, total: int, style: bool | Callable[..., Any]) -> None:
         make = style if callable(style) else _Bar
-        self._bar = make(total=total, desc="Generating", unit="prompt") if style else None
+        self._bar = make(total=total, desc="Prompts", unit="prompt") if style else None
         self._began = self._shown = time.monotonic()
         self.input_tokens = self.output_tokens = 0
 

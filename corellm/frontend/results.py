@@ -31,7 +31,7 @@ class _Choice:
         before = len(whole.token_ids)
         whole.token_ids += tokens
         whole.finish_reason, whole.error = update.finish_reason, update.error
-        if update.finish_reason == "stop" and tokens[-1] in params.stop_token_ids:
+        if update.finish_reason == "stop" and tokens and tokens[-1] in params.stop_token_ids:
             whole.stop_reason = tokens[-1]
         if params.stop and self._text is not None:
             for token in self._undecoded():
@@ -164,8 +164,8 @@ class Result:
                 ranked[token] = Logprob(logprob, rank, text, data)
         return ranked
 
-    def take(self) -> RequestOutput | None:
-        """The next output to show, by the request's `output_kind`, if there is one."""
+    def take(self) -> Any:
+        """The next RequestOutput to show, by the request's `output_kind`, if there is one."""
         kind, choices = self.params.output_kind, list(self._choices.values())
         if self.unfinished and kind is RequestOutputKind.FINAL_ONLY:
             return None

@@ -38,6 +38,19 @@ class Batch:
     counts: np.ndarray
     """Tokens of each request. A CUDA graph cannot depend on it, and reads `tiles` instead."""
     tiles: Tiles | None = None
+    pair_starts: Tensor | None = None
+    """int64 [slots]: where the second text of a slot's pair begins."""
+
+    @cached_property
+    def token_types(self) -> Tensor:
+        """int64 [tokens]: 1 in the second text of a pair, and 0 elsewhere."""
+        assert self.pair_starts is not None
+        return (self.positions >= self.pair_starts[self.slots]).long()
+
+    @cached_property
+    def bounds(self) -> Tensor:
+        """int64 [requests + 1]: where each request's tokens begin, and where the last's end."""
+        return upload(np.append(0, np.cumsum(self.counts)), self.slots.device)
 
     @cached_property
     def spans(self) -> list[tuple[slice, Tensor]]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 import torch
 import torch.nn.functional as F
@@ -59,21 +60,22 @@ class Kernels:
         gate, up = x.chunk(2, dim=-1)
         return ACTIVATIONS[activation](gate) * up
 
-    def rotate_and_cache(
+    def rotate(
         self,
         qkv: Tensor,
-        cache: Tensor,
+        kv_heads: int,
         batch: Batch,
         rotary: Tensor | None,
         norms: HeadNorms | None,
     ) -> Tensor:
-        """Normalize and rotate the queries and keys, store the keys and values, return the queries.
+        """Normalize and rotate the queries and keys, in place.
 
-        `qkv` is [tokens, heads + 2 * kv_heads, head_dim], and may be overwritten. `rotary` is
-        float32 [positions, head_dim]: each position's cosines, then its sines.
+        `qkv` is [tokens, heads + 2 * kv_heads, head_dim]. `rotary` is float32 [positions,
+        head_dim]: each position's cosines, then its sines.
         """
-        kv_heads = cache.shape[1]
-        both, values = qkv[:, :-kv_heads].float(), qkv[:, -kv_heads:]
+        if norms is None and rotary is None:
+            return qkv
+        both = qkv[:, :-kv_heads].float()
         if norms is not None:
             both = both * torch.rsqrt(both.square().mean(-1, keepdim=True) + norms.eps)
             both[:, :-kv_heads] *= norms.query
@@ -82,10 +84,36 @@ class Kernels:
             cos, sin = rotary[batch.positions, None].chunk(2, dim=-1)
             low, high = both.chunk(2, dim=-1)
             both = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-        both = both.to(qkv.dtype)
-        cache[0].index_copy_(1, batch.cache_index, both[:, -kv_heads:].transpose(0, 1))
-        cache[1].index_copy_(1, batch.cache_index, values.transpose(0, 1))
-        return both[:, :-kv_heads]
+        qkv[:, :-kv_heads] = both
+        return qkv
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        rotary: Tensor | None,
+        norms: HeadNorms | None,
+    ) -> Tensor:
+        """`rotate`, then store the keys and values, and return the queries."""
+        kv_heads = cache.shape[1]
+        qkv = self.rotate(qkv, kv_heads, batch, rotary, norms)
+        cache.flatten(0, 1).index_copy_(
+            1, batch.cache_index, qkv[:, -2 * kv_heads :].transpose(0, 1)
+        )
+        return qkv[:, : -2 * kv_heads]
+
+    def attend_packed(self, qkv: Tensor, kv_heads: int, batch: Batch, scale: float) -> Tensor:
+        """Attention of each token to the whole of its text. The texts lie end to end in `qkv`."""
+        heads, first = qkv.shape[1] - 2 * kv_heads, 0
+        out = qkv.new_zeros(len(qkv), heads, qkv.shape[2])
+        for count, run in groupby(batch.counts.tolist()):  # neighbours of one length go together
+            tokens = slice(first, first := first + count * len(list(run)))
+            texts = qkv[tokens].unflatten(0, (-1, count)).transpose(1, 2)
+            parts = texts.split([heads, kv_heads, kv_heads], dim=1)
+            result = F.scaled_dot_product_attention(*parts, scale=scale, enable_gqa=True)
+            out[tokens] = result.transpose(1, 2).flatten(0, 1)
+        return out
 
     def attend(
         self, query: Tensor, cache: Tensor, batch: Batch, scale: float, window: int | None

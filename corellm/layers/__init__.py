@@ -18,6 +18,7 @@ from corellm.layers.linear import (
     ShardedLayer,
     projections,
 )
+from corellm.layers.model import Encoder, Model
 from corellm.layers.norm import RMSNorm
 from corellm.layers.parallel import Group
 from corellm.layers.rotary import Rotary
@@ -30,10 +31,12 @@ __all__ = [
     "Decoder",
     "DecoderLayer",
     "Embedding",
+    "Encoder",
     "GatedMLP",
     "Group",
     "LayerContext",
     "LayerHook",
+    "Model",
     "OutputHead",
     "Projection",
     "QKVLinear",

@@ -15,9 +15,10 @@ from corellm.layers.rotary import Rotary
 
 
 class Attention(nn.Module):
-    """Causal attention, from a QKVLinear's output to a RowLinear's input.
+    """Attention, from a QKVLinear's output to a RowLinear's input.
 
     Head counts are the whole model's. With `window`, a token sees that many keys, its own included.
+    An Encoder's attention is not `causal`: a token sees its whole text, and nothing is cached.
     """
 
     def __init__(
@@ -30,13 +31,16 @@ class Attention(nn.Module):
         rotary: Rotary | None = None,
         scale: float | None = None,
         window: int | None = None,
+        causal: bool = True,
     ) -> None:
         super().__init__()
+        if window and not causal:
+            raise ModelLoadError("Attention that is not causal cannot have a window.")
         if head_dim % 2:
             raise ModelLoadError(f"The head size must be even, got {head_dim}.")
         self.heads = heads // context.group.size
         self.kv_heads = max(1, kv_heads // context.group.size)
-        self.head_dim = head_dim
+        self.head_dim, self.causal = head_dim, causal
         self._rotary = None if rotary is None else rotary.table
         self._scale = head_dim**-0.5 if scale is None else scale
         self._window = window
@@ -51,6 +55,9 @@ class Attention(nn.Module):
         if head_norms is not None:
             norms = HeadNorms(head_norms[0].weight, head_norms[1].weight, head_norms[0].eps)
         qkv = qkv.view(qkv.shape[0], -1, self.head_dim)
+        if not self.causal:
+            qkv = self._kernels.rotate(qkv, self.kv_heads, batch, self._rotary, norms)
+            return self._kernels.attend_packed(qkv, self.kv_heads, batch, self._scale).flatten(1)
         query = self._kernels.rotate_and_cache(qkv, self._cache, batch, self._rotary, norms)
         return self._kernels.attend(query, self._cache, batch, self._scale, self._window).flatten(1)
 

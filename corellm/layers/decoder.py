@@ -1,7 +1,7 @@
 """The blocks that most decoders have in common, under the names that their checkpoints use."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -9,6 +9,7 @@ from corellm.kernels.batch import Batch
 from corellm.layers.attention import head_dim_of
 from corellm.layers.context import LayerContext
 from corellm.layers.linear import ColumnLinear, Embedding, Norm, OutputHead, RowLinear
+from corellm.layers.model import Model
 from corellm.layers.norm import RMSNorm
 from corellm.layers.rotary import Rotary
 
@@ -67,29 +68,24 @@ class Decoder(nn.Module):
         return self.norm(x)
 
 
-class CausalLM(nn.Module):
-    """What the engine runs. It builds a registered class as `Model(context, config)`.
+class CausalLM(Model):
+    """A model that generates. The engine derives its embedder and its classifiers from it.
 
-    Pass a `decoder` to get the usual `model` and `lm_head`, or none and override the three methods.
-    Modules and parameters must be named as they are in the checkpoint.
+    Pass a `decoder` to get the usual `model` and `lm_head`. Or pass none, and override `embed`,
+    `forward` and, unless there is an `lm_head`, `logits`.
     """
 
-    ignored_weights: ClassVar[tuple[str, ...]] = (r".*\.rotary_emb\.inv_freq",)
-    """Patterns for the checkpoint's tensors that may go unused. Any other is an error."""
-
     def __init__(self, context: LayerContext, config: Any, decoder: Decoder | None = None) -> None:
-        super().__init__()
+        super().__init__(context, config)
         if decoder is not None:
             tied = decoder.embed_tokens if getattr(config, "tie_word_embeddings", False) else None
             self.model = decoder
             self.lm_head = OutputHead(context, config.hidden_size, config.vocab_size, tied_to=tied)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        """[tokens] to [tokens, hidden]."""
         return self.model.embed_tokens(token_ids)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        """Embeddings, which it may overwrite, to final hidden states. CUDA graphs capture this."""
         return self.model(x, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:

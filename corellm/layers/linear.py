@@ -20,7 +20,10 @@ class Projection:
     """One matrix of the checkpoint, and this rank's part of it. A fused layer holds several."""
 
     name: str
-    """Its module's name in the checkpoint, such as "model.layers.0.self_attn.q_proj"."""
+    """Its module's name in the checkpoint, such as "model.layers.0.self_attn.q_proj".
+
+    A matrix that is stored fused gives several projections of one name, with different `rows`.
+    """
     shape: tuple[int, int]
     """The whole matrix: [outputs, inputs], or [vocabulary, hidden] for an embedding."""
     rows: slice
@@ -89,11 +92,22 @@ def _by_rows(name: str, outputs: int, inputs: int, rows: slice) -> Projection:
     return Projection(name, (outputs, inputs), rows, slice(0, inputs))
 
 
+def _within_one_matrix(parts: Sequence[Projection]) -> list[Projection]:
+    """The same parts, for a checkpoint that stacks them under their layer's own name."""
+    total, start, stacked = sum(part.shape[0] for part in parts), 0, []
+    for part in parts:
+        rows = slice(start + part.rows.start, start + part.rows.stop)
+        stacked.append(_by_rows("", total, part.shape[1], rows))
+        start += part.shape[0]
+    return stacked
+
+
 class ColumnLinear(ShardedLayer):
     """A linear layer whose outputs are split over the ranks.
 
     `outputs` is a size, or the names and sizes of several matrices to fuse. With `gated`, there
-    are two, and the second is multiplied by the activation of the first.
+    are two, and the second is multiplied by the activation of the first. With `stored_fused`, the
+    checkpoint holds them as one matrix, under this layer's name.
     """
 
     def __init__(
@@ -105,10 +119,11 @@ class ColumnLinear(ShardedLayer):
         bias: bool = False,
         activation: str | None = None,
         gated: bool = False,
+        stored_fused: bool = False,
     ) -> None:
         sizes = {"": outputs} if isinstance(outputs, int) else outputs
         parts = [_by_rows(name, n, inputs, context.group.share(n)) for name, n in sizes.items()]
-        super().__init__(context, parts, bias)
+        super().__init__(context, _within_one_matrix(parts) if stored_fused else parts, bias)
         if (gated or activation is not None) and activation not in ACTIVATIONS:
             raise ModelLoadError(
                 f"Activation {activation!r} is not supported. These are: {', '.join(ACTIVATIONS)}."
@@ -126,7 +141,10 @@ class ColumnLinear(ShardedLayer):
 
 
 class QKVLinear(ShardedLayer):
-    """The query, key and value projections, fused, and split over the ranks by head."""
+    """The query, key and value projections, fused, and split over the ranks by head.
+
+    With `stored_fused`, the checkpoint holds them as one matrix, under this layer's name.
+    """
 
     def __init__(
         self,
@@ -138,6 +156,7 @@ class QKVLinear(ShardedLayer):
         *,
         bias: bool = False,
         names: tuple[str, str, str] = ("q_proj", "k_proj", "v_proj"),
+        stored_fused: bool = False,
     ) -> None:
         check_heads(heads, kv_heads, context.group.size)
         parts = []
@@ -147,7 +166,7 @@ class QKVLinear(ShardedLayer):
             last = first + max(1, total // context.group.size)
             rows = slice(first * head_dim, last * head_dim)
             parts.append(_by_rows(name, total * head_dim, inputs, rows))
-        super().__init__(context, parts, bias)
+        super().__init__(context, _within_one_matrix(parts) if stored_fused else parts, bias)
 
     def forward(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         """`linear(norm(x))`: this rank's query heads, then its key heads, then its value heads."""

@@ -2,19 +2,20 @@
 
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from corellm.errors import ModelLoadError
-from corellm.layers.decoder import CausalLM
 from corellm.layers.linear import Embedding, OutputHead, projections
+from corellm.layers.model import Model
 
 logger = logging.getLogger("corellm")
 
@@ -30,15 +31,19 @@ class _Target:
     part: tuple[slice, ...] = ()
 
 
-def load_weights(model: CausalLM, files: Sequence[Path]) -> None:
+Stored = dict[str, Callable[[], Tensor]]
+
+
+def load_weights(model: Model, files: Sequence[Path], ignored: Sequence[str] = ()) -> None:
+    """`ignored` adds to the model's own patterns for tensors that may go unused."""
     with ExitStack() as stack, torch.no_grad():
-        stored = _open(files, stack)
+        stored = _open(model, files, stack)
         spare = _settle_tied_weights(model, stored)
         targets = {name: t for name, t in _targets(model).items() if name not in spare}
         unused = [
             name
             for name in stored.keys() - targets.keys() - spare
-            if not any(re.fullmatch(pattern, name) for pattern in model.ignored_weights)
+            if not any(re.fullmatch(each, name) for each in (*model.ignored_weights, *ignored))
         ]
         missing = targets.keys() - stored.keys()
         if missing or unused:
@@ -46,40 +51,48 @@ def load_weights(model: CausalLM, files: Sequence[Path]) -> None:
                 f"The weights in {files[0].parent} do not match {type(model).__name__} as "
                 f"config.json describes it.{_listed('Missing', missing)}{_listed('Unused', unused)}"
             )
-        for name, target in targets.items():
-            _copy(name, stored[name].get_tensor(name), target)
+        for name, parts in targets.items():
+            tensor = model.convert_weight(name, stored[name]())
+            for target in parts:
+                _copy(name, tensor, target)
 
 
-def _open(files: Sequence[Path], stack: ExitStack) -> dict[str, Any]:
-    """Return the open file that holds each tensor."""
-    stored: dict[str, Any] = {}
+def _open(model: Model, files: Sequence[Path], stack: ExitStack) -> Stored:
+    """Return a reader for each tensor, by its name in the model."""
+    stored: Stored = {}
+    known = _targets(model).keys()
+    prefixes = ["", *(f"{child}." for child, _ in model.named_children())]
     for path in files:
         try:
             file = stack.enter_context(safe_open(path, "pt"))
         except (SafetensorError, OSError) as error:
             raise ModelLoadError(f"{path} is damaged ({error}). Download it again.") from error
-        if twice := stored.keys() & set(file.keys()):
-            raise ModelLoadError(f"{path} repeats another file's tensors.{_listed('See', twice)}")
-        stored |= dict.fromkeys(file.keys(), file)
+        for key in file.keys():  # noqa: SIM118 (it is no dict)
+            name = model.rename_weight(key)
+            name = next((each + name for each in prefixes if each + name in known), name)
+            if name in stored:
+                raise ModelLoadError(f"{path} repeats a tensor that is stored already: {key}.")
+            stored[name] = partial(file.get_tensor, key)
     return stored
 
 
-def _targets(model: nn.Module) -> dict[str, _Target]:
-    targets, sharded = {}, set()
+def _targets(model: nn.Module) -> dict[str, list[_Target]]:
+    targets: dict[str, list[_Target]] = defaultdict(list)
+    sharded = set()
     for layer, part in projections(model):
         weight = _Target(layer.weight[part.local], part.shape, (part.rows, part.columns))
-        targets[f"{part.name}.weight"] = weight
+        targets[f"{part.name}.weight"].append(weight)
         if layer.bias is not None:
             bias = _Target(layer.bias[part.local], part.shape[:1], (part.rows,))
-            targets[f"{part.name}.bias"] = bias
+            targets[f"{part.name}.bias"].append(bias)
         sharded |= {id(layer.weight), id(layer.bias)}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if id(tensor) not in sharded:  # every rank holds the whole of it
-            targets[name] = _Target(tensor, tuple(tensor.shape))
+            targets[name] = [_Target(tensor, tuple(tensor.shape))]
     return targets
 
 
-def _settle_tied_weights(model: nn.Module, stored: dict[str, Any]) -> set[str]:
+def _settle_tied_weights(model: nn.Module, stored: Stored) -> set[str]:
     """Return the names that need no loading, because a tied weight comes in under its other one."""
     layers = [(layer, f"{part.name}.weight") for layer, part in projections(model)]
     tables = {id(layer.weight): name for layer, name in layers if isinstance(layer, Embedding)}
@@ -90,7 +103,7 @@ def _settle_tied_weights(model: nn.Module, stored: dict[str, Any]) -> set[str]:
             continue
         if head not in stored or table not in stored:
             spare.add(table if head in stored else head)
-        elif torch.equal(stored[head].get_tensor(head), stored[table].get_tensor(table)):
+        elif torch.equal(stored[head](), stored[table]()):
             spare.add(head)
         else:
             logger.warning(

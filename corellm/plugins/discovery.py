@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import pkgutil
+import re
 import typing
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from corellm._checkpoint import Checkpoint
 
 logger = logging.getLogger("corellm")
+
+_WITHOUT_LM_HEAD = r"(Model|For(Sequence|Token)Classification)$"  # these run on their generator
 
 
 @contextmanager
@@ -182,7 +185,9 @@ class PluginSet:
     def model_class(self, checkpoint: "Checkpoint", implementation: str = "auto") -> type:
         """The class for a checkpoint: a registered one, or else what a fallback plugin offers."""
         architectures = checkpoint.architectures
-        for architecture in architectures if implementation != "transformers" else ():
+        stems = [re.sub(_WITHOUT_LM_HEAD, "", name) for name in architectures]
+        related = [stem + head for stem in stems for head in ("ForCausalLM", "LMHeadModel")]
+        for architecture in architectures + related if implementation != "transformers" else ():
             if model := self.models.get(architecture):
                 with blame(self._owners["architecture"][architecture]):
                     return pkgutil.resolve_name(model) if isinstance(model, str) else model

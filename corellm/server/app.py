@@ -10,7 +10,7 @@ from corellm import __version__
 from corellm.async_llm import AsyncLLM
 from corellm.plugins import ServerContext
 from corellm.plugins.discovery import blame
-from corellm.server import bodies, chat, completions, errors, guards, info
+from corellm.server import bodies, chat, completions, errors, guards, info, pooling
 from corellm.server.options import ServerOptions
 from corellm.server.service import Service
 
@@ -28,12 +28,15 @@ async def build_app(
 
     @app.post("/v1/completions")
     async def complete(body: completion_body) -> Response:  # type: ignore[valid-type]
+        service.front.require("generate")
         return completions.answer(service, body)
 
     @app.post("/v1/chat/completions")
     async def converse(body: chat_body) -> Response:  # type: ignore[valid-type]
+        service.front.require("generate")
         return chat.answer(service, parsers, body)
 
+    app.include_router(pooling.routes(service))
     app.include_router(info.routes(service))
     for name in service.plugins.implementing("corellm_routes"):
         router = APIRouter()

@@ -41,11 +41,13 @@ class Service:
         self.sequences = 0
         self._long_texts = ThreadPoolExecutor(1, "corellm-long-texts")
 
-    async def tokenize(self, scope: Scope, work: Callable[[], T]) -> T:
-        """Run `work` on a thread. Large bodies take turns: each needs much time and memory."""
+    def threads_for(self, scope: Scope) -> ThreadPoolExecutor | None:
+        """Large bodies take turns to be tokenized: each needs much time and memory."""
         is_small = int(dict(scope["headers"]).get(b"content-length", _LONG)) < _LONG
-        threads = None if is_small else self._long_texts
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        return None if is_small else self._long_texts
+
+    async def tokenize(self, scope: Scope, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self.threads_for(scope), work)
 
     def models(self) -> dict[str, Mapping[str, Any]]:
         """Each name that `model` may take, and the keywords of `generate` that it stands for."""
@@ -77,38 +79,14 @@ class Writer(Protocol):
         """The choices for an output of the `index`th prompt: whole ones, or deltas."""
 
 
-class Answer(Response):
+class Job(Response):
     """Runs a request as it is sent, so that one scope holds it from its start to any end."""
 
-    def __init__(
-        self, service: Service, body: Generate, prompts: int, params: SamplingParams, writer: Writer
-    ) -> None:
+    def __init__(self, service: Service, sequences: int) -> None:
         super().__init__()
-        self._service, self._body, self._params, self._writer = service, body, params, writer
-        self._keywords = service.keywords_for(body.model)
-        self._choices = params.best_of or params.n
-        self._sequences = prompts * self._choices
-        self._check_body(min(MAX_SEQUENCES, service.options.max_queued_sequences))
-        kinds = RequestOutputKind
-        params.output_kind = kinds.DELTA if body.stream else kinds.FINAL_ONLY
-        self._id = f"{writer.id_prefix}-{body.request_id or random_uuid()}"
-        self._head = {
-            "id": self._id,
-            "object": writer.kinds[body.stream],
-            "created": int(time.time()),
-            "model": body.model or service.base_names[0],
-        }
-        self._prompt_tokens = self._output_tokens = self._cached_tokens = 0
-
-    def _check_body(self, most: int) -> None:
-        body = self._body
-        if self._sequences > most:
-            message = f"Prompts times choices is {self._sequences}, over the limit of {most}."
-            raise ApiError(400, message, "n")
-        if body.stream_options is not None and not body.stream:
-            raise ApiError(400, "stream_options needs stream=true.", "stream_options")
-        if body.prompt_logprobs is not None and body.stream:
-            raise ApiError(400, "prompt_logprobs cannot be streamed.", "prompt_logprobs")
+        self._service, self._sequences = service, sequences
+        # One request gets half of the slots at most, so that others need not wait for its end.
+        self._window = max(1, service.front.facts.max_num_seqs // 2)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
@@ -132,12 +110,48 @@ class Answer(Response):
     async def _run(
         self, generation: Generation, scope: Scope, receive: Receive, send: Send
     ) -> None:
+        raise NotImplementedError
+
+
+class Answer(Job):
+    """A request that generates."""
+
+    def __init__(
+        self, service: Service, body: Generate, prompts: int, params: SamplingParams, writer: Writer
+    ) -> None:
+        self._choices = params.best_of or params.n
+        super().__init__(service, prompts * self._choices)
+        self._body, self._params, self._writer = body, params, writer
+        self._keywords = service.keywords_for(body.model)
+        self._check_body(min(MAX_SEQUENCES, service.options.max_queued_sequences))
+        kinds = RequestOutputKind
+        params.output_kind = kinds.DELTA if body.stream else kinds.FINAL_ONLY
+        self._id = f"{writer.id_prefix}-{body.request_id or random_uuid()}"
+        self._head = {
+            "id": self._id,
+            "object": writer.kinds[body.stream],
+            "created": int(time.time()),
+            "model": body.model or service.base_names[0],
+        }
+        self._prompt_tokens = self._output_tokens = self._cached_tokens = 0
+
+    def _check_body(self, most: int) -> None:
+        body = self._body
+        if self._sequences > most:
+            message = f"Prompts times choices is {self._sequences}, over the limit of {most}."
+            raise ApiError(400, message, "n")
+        if body.stream_options is not None and not body.stream:
+            raise ApiError(400, "stream_options needs stream=true.", "stream_options")
+        if body.prompt_logprobs is not None and body.stream:
+            raise ApiError(400, "prompt_logprobs cannot be streamed.", "prompt_logprobs")
+
+    async def _run(
+        self, generation: Generation, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         prompts = await self._service.tokenize(scope, self._writer.read_prompts)
         if (size := self._choices * sum(len(p.token_ids) for p in prompts)) > MAX_PROMPT_TOKENS:
             raise ApiError(400, f"Prompt tokens times choices is {size}, over {MAX_PROMPT_TOKENS}.")
-        # One request gets half of the slots at most, so that others need not wait for its end.
-        window = max(1, self._service.front.facts.max_num_seqs // 2)
-        await generation.start(self._id, prompts, self._params, self._keywords, window)
+        await generation.start(self._id, prompts, self._params, self._keywords, self._window)
         if (size := sum(map(self._most_logprobs, generation.results))) > MAX_LOGPROBS:
             message = f"This asks for up to {size} logprobs, over {MAX_LOGPROBS}. Lower max_tokens."
             raise ApiError(400, message, "logprobs")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 
@@ -24,6 +24,13 @@ def _decoder_types(tokenizer: Any) -> set[str]:
     return {part["type"] for part in state.get("decoders", [state])}
 
 
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"The text is not valid Unicode: {error}.") from None
+
+
 class Tokenizer:
     def __init__(self, hf: Any) -> None:
         self.hf = hf
@@ -41,10 +48,7 @@ class Tokenizer:
         return bool(texts) and any(self._spelling.get(token) in texts for token in self._special)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"The text is not valid Unicode: {error}.") from None
+        _check_unicode(text)
         ids = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         bos = self.hf.bos_token_id
         if add_special_tokens and ids[:2] == [bos, bos]:
@@ -52,6 +56,36 @@ class Tokenizer:
             plain = self.encode(text, add_special_tokens=False)
             return ids[1:] if ids[1 : len(plain) + 1] == plain else ids
         return ids
+
+    def encode_within(
+        self, texts: Sequence[str], limit: int | None, add_special_tokens: bool = True
+    ) -> tuple[list[int], int | None]:
+        """Encode a text or a pair in `limit` tokens. Return those, and where type 1 begins.
+
+        The tokenizer's own truncation is a setting, which other threads' texts would meet.
+        """
+        for text in texts:
+            _check_unicode(text)
+        batch = [[text] for text in texts]  # only in a batch is an empty second text a text
+        encoding = self.hf(*batch, add_special_tokens=add_special_tokens, verbose=False)
+        (ids,), (types,) = encoding["input_ids"], encoding.get("token_type_ids") or [[]]
+        if limit is not None and len(ids) > limit:
+            owners = encoding.sequence_ids()
+            parts = [[at for at, owner in enumerate(owners) if owner == n] for n in (0, 1)]
+            if (room := limit - owners.count(None)) < len(texts):
+                raise ValueError(f"Truncated to {limit} tokens, only special ones would be left.")
+            short, long = sorted(parts, key=len)
+            kept = min(len(short), room // 2)
+            left = self.hf.truncation_side == "left"
+            cut = {
+                at
+                for part, size in ((short, kept), (long, room - kept))
+                for at in (part[::-1] if left else part)[size:]
+            }
+            ids, types = (
+                [v for at, v in enumerate(each) if at not in cut] for each in (ids, types)
+            )
+        return ids, types.index(1) if 1 in types else None
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text. Nothing, for an id that is unknown."""

@@ -50,6 +50,7 @@ class Loader:
         """Compare with the checkpoint, since this rank may hold only a rounded shard of it."""
         targets = self._extension.store.targets
         names = {f"{t.name}.weight" for t in targets if t.layer.weight is target.layer.weight}
+        names |= {name.partition(".")[2] for name in names}  # as saved without a head
         for path in self._context.weight_files():
             with safe_open(path, "pt") as file:
                 for name in names.intersection(file.keys()):

@@ -1,6 +1,7 @@
 """Matches an adapter's tensors to the model's matrices, and accounts for all on both sides."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -17,7 +18,7 @@ _SPELLINGS: tuple[Callable[[str], str], ...] = (
     lambda name: f"language_model.{name}",
     lambda name: re.sub(r"^model\.", "language_model.model.", name),
     lambda name: re.sub(r"^model\.", "model.language_model.", name),
-    lambda name: name.removeprefix("model."),  # trained on the decoder, without a head
+    lambda name: re.sub(r"^\w+\.", "", name),  # trained on the body, without a head
 )
 
 
@@ -33,6 +34,9 @@ class Matcher:
     ) -> None:
         self._max_rank, self._dtype, self._is_base = max_rank, dtype, is_base
         self._spellings = [{spell(t.name): t for t in targets} for spell in _SPELLINGS]
+        self._indices: dict[str, list[int]] = defaultdict(list)  # several, if it is stored fused
+        for target in targets:
+            self._indices[target.name].append(target.index)
 
     def match(self, config: Config, tensors: dict[str, Tensor]) -> Updates:
         keys = {key.removeprefix(_PEFT_PREFIX): key for key in tensors}
@@ -57,10 +61,11 @@ class Matcher:
         for name, target in copies.items():
             self._check_copy(config, target, keys[name], tensors[keys[name]])
 
-        updates = {}
+        updates: Updates = {}
         for module, names in wanted.items():
             found = {keys[name]: tensors[keys[name]] for name in names}
-            updates[modules[module].index] = self._update(config, module, modules[module], found)
+            update = self._update(config, module, modules[module], found)
+            updates |= dict.fromkeys(self._indices[modules[module].name], update)
         self._check_rank(updates)
         return updates
 

@@ -1,0 +1,150 @@
+"""Texts to a pooling engine's requests, and its rows to embeddings and probabilities."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from corellm.core.request import NewRequest, Update
+from corellm.frontend.intake import EngineFacts, Intake, Prompt
+from corellm.frontend.recipe import ACTIVATIONS, Recipe
+from corellm.frontend.results import Result
+from corellm.outputs import CompletionOutput, PoolingOutput, PoolingRequestOutput
+from corellm.pooling_params import PoolingParams
+from corellm.sampling_params import RequestOutputKind
+
+
+@dataclass(frozen=True)
+class Texts:
+    """One text or a pair, yet to be tokenized."""
+
+    texts: tuple[str, ...]
+    add_special_tokens: bool = True
+    cache_salt: str = ""
+
+
+class PoolingResult(Result):
+    finish: Callable[[Tensor], Tensor]
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._rows: list[np.ndarray] = []
+
+    def add(self, update: Update) -> bool:
+        if update.pooled is not None and update.id in self.unfinished:
+            self._rows.append(update.pooled)
+            self.first_token_at = self.first_token_at or time.monotonic()
+            self._num_cached_tokens = update.num_cached_tokens
+            if not np.isfinite(update.pooled).all():
+                problem = "The model gave a NaN or an infinity. Try a wider dtype."
+                update = replace(update, finish_reason="error", error=problem)
+        return super().add(update)
+
+    def take(self) -> Any:
+        if (ended := super().take()) is None:
+            return None
+        error = ended.error or (ended.outputs[0].finish_reason != "stop" and "It was aborted.")
+        rows, self._rows = self._rows, []
+        data = None if error else PoolingOutput(self.finish(torch.from_numpy(np.concatenate(rows))))
+        ids, cached = ended.prompt_token_ids, ended.num_cached_tokens
+        return PoolingRequestOutput(self.request_id, data, ids, cached, error=error or None)
+
+
+class PoolingIntake:
+    def __init__(self, recipe: Recipe, config: Any, facts: EngineFacts, intake: Intake) -> None:
+        self.recipe, self._config, self._intake = recipe, config, intake
+        self._limit = min(facts.max_model_len, facts.pool_tokens)
+        hidden = getattr(config, "word_embed_proj_dim", None) or config.hidden_size
+        self._width = recipe.width or hidden
+        if recipe.defaults.dimensions:
+            self._check_dimensions(recipe.defaults.dimensions)
+
+    def open(
+        self,
+        request_id: str,
+        given: Any,
+        params: PoolingParams,
+        keywords: Mapping[str, Any],
+        on_end: Callable[[Result, CompletionOutput], None],
+    ) -> tuple[Result, list[NewRequest]]:
+        params.__post_init__()  # its fields may have been set since
+        task = params.task or self.recipe.tasks[0]
+        finish = self._finisher(task, params)
+        prompt, pair_start = self._read(given, params.truncate_prompt_tokens)
+        ids, per_token = prompt.token_ids, task.startswith("token_")
+        by_last_token = self.recipe.pooling.method == "lasttoken" and not per_token
+        if by_last_token and self.recipe.pooling.classifies:  # as transformers does
+            padding = getattr(self._config, "pad_token_id", None)
+            ids = ids[: max((n for n, token in enumerate(ids, 1) if token != padding), default=1)]
+        settings = self._intake.with_plugin_fields(
+            dict(keywords, max_tokens=1, output_kind=RequestOutputKind.FINAL_ONLY)
+        )
+        request = NewRequest(next(self._intake.ids), ids, settings, (0, 0))
+        request.cache_salt = prompt.cache_salt.encode(errors="surrogatepass")
+        request.reuses_prefix, request.per_token = by_last_token, per_token
+        request.pair_start = pair_start
+        result = PoolingResult(request_id, prompt, settings, [request.id], None, (), on_end)
+        result.finish = finish
+        return result, [request]
+
+    def _read(self, given: Any, keep: int | None) -> tuple[Prompt, int | None]:
+        keep, pair_start = self._limit if keep == -1 else keep, None
+        if not isinstance(given, Texts):
+            prompt = self._intake.read(given, tokenize=False)
+            if prompt.text is not None and not prompt.token_ids:
+                given = Texts((prompt.text,), cache_salt=prompt.cache_salt)
+        if isinstance(given, Texts):
+            texts = [text.lower() if self.recipe.lower_case else text for text in given.texts]
+            tokenizer = self._intake.tokenizer("A text")
+            ids, pair_start = tokenizer.encode_within(texts, keep, given.add_special_tokens)
+            prompt = Prompt(None, ids, given.cache_salt)
+        prompt = replace(prompt, token_ids=prompt.token_ids[:keep])
+        if not prompt.token_ids:
+            raise ValueError("The text is empty.")
+        if len(prompt.token_ids) > self._limit:
+            raise ValueError(
+                f"The text has {len(prompt.token_ids)} tokens, and the limit is {self._limit}. "
+                "Split it, or pass truncate_prompt_tokens=-1 to keep the start that fits."
+            )
+        self._intake.check_ids("The text", prompt.token_ids)
+        return prompt, pair_start
+
+    def _finisher(self, task: str, params: PoolingParams) -> Callable[[Tensor], Tensor]:
+        """The function from the engine's rows to the result."""
+        recipe, defaults = self.recipe, self.recipe.defaults
+        whole = slice(None) if task.startswith("token_") else 0
+        if recipe.pooling.classifies:
+            for name in ("dimensions", "normalize"):
+                if getattr(params, name):
+                    raise ValueError(f"{name} is for embeddings, and this model classifies.")
+            on = _first_set(params.use_activation, defaults.use_activation, True)
+            return lambda rows: ACTIVATIONS[recipe.activation if on else "Identity"](rows[whole])
+        steps = recipe.steps if task != "token_embed" else []
+        size = params.dimensions or (defaults.dimensions if task != "token_embed" else None)
+        if size:
+            self._check_dimensions(size)
+        asked = params.normalize, params.use_activation, defaults.normalize, defaults.use_activation
+        normalizes = _first_set(*asked, recipe.normalizes)
+
+        def finish(rows: Tensor) -> Tensor:
+            for step in steps:
+                rows = step(rows)
+            return (F.normalize(rows[:, :size], dim=-1) if normalizes else rows[:, :size])[whole]
+
+        return finish
+
+    def _check_dimensions(self, size: int) -> None:
+        if size > self._width:
+            raise ValueError(f"dimensions={size} is more than the model's {self._width}.")
+        trained = getattr(self._config, "matryoshka_dimensions", None)
+        if trained and size not in trained:
+            raise ValueError(f"dimensions={size} is not among the model's: {trained}.")
+
+
+def _first_set(*choices: bool | None) -> bool:
+    return next(choice for choice in choices if choice is not None)

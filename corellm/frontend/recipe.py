@@ -1,0 +1,181 @@
+"""Whether a model pools, and how: from the options, its architecture and its files.
+
+The files are those of sentence-transformers, whose `modules.json` lists the steps after the model.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from corellm._checkpoint import Checkpoint, read_json
+from corellm._options import unknown_argument
+from corellm.config import EngineArgs, PoolerConfig
+from corellm.core.settings import Pooling
+from corellm.errors import ModelLoadError
+from corellm.layers import Encoder
+
+_METHODS = ("cls", "lasttoken", "mean", "max", "mean_sqrt_len_tokens", "weightedmean")
+_SPELLINGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "last": "lasttoken"}
+_SPELLINGS["weightedmean_tokens"] = "weightedmean"
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Identity": lambda x: x,
+    "Sigmoid": torch.sigmoid,
+    "Softmax": partial(torch.softmax, dim=-1),
+    "Tanh": torch.tanh,
+}
+
+
+@dataclass
+class Recipe:
+    pooling: Pooling
+    tasks: tuple[str, ...]
+    """The first is the default."""
+    defaults: PoolerConfig
+    activation: str = "Identity"
+    """A classifier's."""
+    steps: list[Callable[[Tensor], Tensor]] = field(default_factory=list)
+    """What follows the pooling of an embedding, but for a last normalization."""
+    width: int | None = None
+    """What the last of those steps gives."""
+    normalizes: bool = True
+    lower_case: bool = False
+
+
+def find_recipe(
+    args: EngineArgs, checkpoint: Checkpoint, model_class: type, registered: Collection[str]
+) -> Recipe | None:
+    """None for a model that generates."""
+    architecture, config = checkpoint.architectures[0], checkpoint.config
+    modules, is_encoder = _modules(checkpoint), issubclass(model_class, Encoder)
+    has_head = architecture.endswith(("ForSequenceClassification", "ForTokenClassification"))
+    is_body = architecture.endswith("Model") and not architecture.endswith("LMHeadModel")
+    must_pool = is_encoder or has_head or (is_body and architecture not in registered)
+    use = args.convert if args.convert not in ("auto", "none") else args.task
+    if args.runner == "generate" or args.task == "generate":
+        if must_pool or args.runner == "pooling" or use not in ("auto", "generate"):
+            cause = (
+                f"{architecture} can only pool" if must_pool else "other options ask for pooling"
+            )
+            raise ValueError(f"Generation is asked for, but {cause}. Leave runner and task out.")
+        modules = []
+    if not (must_pool or args.runner == "pooling" or use not in ("auto", "generate") or modules):
+        if args.pooler_config is not None:
+            raise ValueError("pooler_config is set, and the model generates. Add runner='pooling'.")
+        return None
+    if use == "classify" and not has_head:
+        raise ValueError(f"{architecture} has no classification head. It can embed.")
+    if not is_encoder and not getattr(config, "is_causal", True):
+        raise ModelLoadError(f"{checkpoint.name} is a decoder without a causal mask: unsupported.")
+
+    defaults = _pooler_config(args.pooler_config)
+    classifies = has_head and use not in ("embed", "embedding")
+    recipe = Recipe(
+        Pooling("cls" if is_encoder else "lasttoken", classifies, is_encoder), (), defaults
+    )
+    for kind, path in modules:
+        _add_module(recipe, checkpoint, kind, path)
+    if defaults.pooling_type:
+        recipe.pooling.method = _method(defaults.pooling_type.lower())
+    if not classifies:
+        recipe.tasks = "embed", "token_embed", "score"
+    elif architecture.endswith("ForTokenClassification"):
+        recipe.tasks, recipe.activation = ("token_classify",), _activation(checkpoint)
+    else:
+        per_token = ("token_classify",) * (not is_encoder)
+        recipe.tasks = "classify", *per_token, *("score",) * (config.num_labels == 1)
+        recipe.activation = _activation(checkpoint)
+    return recipe
+
+
+def _pooler_config(given: dict[str, Any] | PoolerConfig | None) -> PoolerConfig:
+    if isinstance(given, PoolerConfig):
+        return given
+    for name in (given or {}).keys() - PoolerConfig.__annotations__.keys():
+        raise unknown_argument("key of pooler_config", name, PoolerConfig.__annotations__)
+    return PoolerConfig(**given or {})
+
+
+def _modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
+    """The kind and the folder of each."""
+    path = checkpoint.folder / "modules.json"
+    listed = read_json(path, list) if path.exists() else []
+    try:
+        return [(module["type"].rpartition(".")[2], str(module["path"])) for module in listed]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ModelLoadError(f'Each module in {path} needs a "type" and a "path".') from error
+
+
+def _add_module(recipe: Recipe, checkpoint: Checkpoint, kind: str, path: str) -> None:
+    if kind == "Transformer":
+        settings = checkpoint.optional("sentence_bert_config.json")
+        stated = checkpoint.optional("tokenizer_config.json").get("model_max_length")
+        recipe.pooling.trained_length = settings.get("max_seq_length") or stated
+        recipe.lower_case, recipe.normalizes = bool(settings.get("do_lower_case")), False
+    elif kind == "Pooling":
+        settings = read_json(checkpoint.folder / path / "config.json")
+        flags = [name[13:] for name, on in settings.items() if name[:13] == "pooling_mode_" and on]
+        modes = settings.get("pooling_mode") or flags
+        recipe.pooling.method = _method(modes if isinstance(modes, str) else " and ".join(modes))
+    elif kind == "Normalize":
+        recipe.normalizes = True
+    elif kind == "Dense":
+        recipe.steps += [partial(F.normalize, dim=-1)] * recipe.normalizes
+        recipe.normalizes = False
+        _add_dense(recipe, checkpoint, path)
+    elif kind != "Dropout":
+        raise ModelLoadError(
+            f"{checkpoint.name} lists a {kind} module in modules.json, which is not supported. "
+            "These are: Transformer, Pooling, Dense and Normalize."
+        )
+
+
+def _add_dense(recipe: Recipe, checkpoint: Checkpoint, path: str) -> None:
+    settings, name = (
+        read_json(checkpoint.folder / path / "config.json"),
+        f"{path}/model.safetensors",
+    )
+    try:
+        tensors = {k: v.float() for k, v in load_file(checkpoint.download([name]) / name).items()}
+    except (OSError, SafetensorError) as error:
+        raise ModelLoadError(f"Cannot read {name} of {checkpoint.name}: {error}") from error
+    if tensors.keys() - {"linear.bias"} != {"linear.weight"} or settings.get("use_residual"):
+        raise ModelLoadError(f"{name} of {checkpoint.name} is more than one linear layer.")
+    weight, bias = tensors["linear.weight"], tensors.get("linear.bias")
+    activation = _named_activation(settings.get("activation_function") or "Tanh")
+    recipe.steps += partial(F.linear, weight=weight, bias=bias), ACTIVATIONS[activation]
+    recipe.width = len(weight)
+
+
+def _method(name: str) -> str:
+    if (method := _SPELLINGS.get(name, name)) not in _METHODS:
+        raise ModelLoadError(f"Pooling by {name!r} is not supported. Use one of: {_METHODS}.")
+    return method
+
+
+def _activation(checkpoint: Checkpoint) -> str:
+    config = checkpoint.config
+    if named := (
+        checkpoint.optional("config_sentence_transformers.json").get("activation_fn")
+        or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
+        or getattr(config, "sbert_ce_default_activation_function", None)
+    ):
+        return _named_activation(named)
+    if config.problem_type == "regression":
+        return "Identity"
+    independent = config.num_labels == 1 or config.problem_type == "multi_label_classification"
+    return "Sigmoid" if independent else "Softmax"
+
+
+def _named_activation(path: str) -> str:
+    if (name := path.rpartition(".")[2]) not in ACTIVATIONS:
+        raise ModelLoadError(
+            f"The activation {path} is not supported. These are: {[*ACTIVATIONS]}."
+        )
+    return name

@@ -1,0 +1,187 @@
+"""The routes of pooling models: embeddings, classification, scores and reranking."""
+
+import base64
+import time
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+from starlette.types import Receive, Scope, Send
+
+from corellm.frontend.client import Generation
+from corellm.frontend.pooling import Texts
+from corellm.frontend.scoring import Scoring
+from corellm.inputs import random_uuid
+from corellm.pooling_params import PoolingParams, PoolingTask
+from corellm.server.bodies import Phrase, Strict, TokenId
+from corellm.server.errors import ApiError, json_response
+from corellm.server.service import Job, Service
+
+MAX_TEXTS = 2048
+_Some = Field(min_length=1, max_length=MAX_TEXTS)
+OneOrMore = str | Annotated[list[str], _Some]
+
+
+class Pool(Strict):
+    model: str | None = None
+    truncate_prompt_tokens: int | None = None
+    use_activation: bool | None = None
+    priority: Literal[0] = 0
+    user: str | None = None
+
+    def params(self, task: PoolingTask) -> PoolingParams:
+        given = self.model_dump(include=set(PoolingParams.__annotations__))
+        return PoolingParams(task=task, **given)
+
+
+class Classify(Pool):
+    input: OneOrMore | list[TokenId] | Annotated[list[list[TokenId]], _Some]
+    add_special_tokens: bool = True
+    cache_salt: Phrase = ""
+
+    def prompts(self) -> list[Any]:
+        many = isinstance(self.input, list) and self.input and not isinstance(self.input[0], int)
+        inputs: Sequence[Any] = self.input if many else [self.input]
+        return [
+            Texts((each,), self.add_special_tokens, self.cache_salt)
+            if isinstance(each, str)
+            else {"prompt_token_ids": each, "cache_salt": self.cache_salt}
+            for each in inputs
+        ]
+
+
+class Embed(Classify):
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    normalize: bool | None = None
+
+
+class Score(Pool):
+    """vLLM has had three pairs of names for the two sides."""
+
+    text_1: OneOrMore | None = None
+    text_2: OneOrMore | None = None
+    queries: OneOrMore | None = None
+    documents: OneOrMore | None = None
+    data_1: OneOrMore | None = None
+    data_2: OneOrMore | None = None
+    encoding_format: Literal["float"] = "float"
+
+    def sides(self) -> tuple[Any, Any]:
+        both = (self.text_1, self.queries, self.data_1), (self.text_2, self.documents, self.data_2)
+        left, right = ([given for given in side if given is not None] for side in both)
+        if len(left) != 1 or len(right) != 1:
+            raise ApiError(400, "Give text_1 and text_2, or queries and documents.", "text_1")
+        return left[0], right[0]
+
+
+class Rerank(Pool):
+    query: str
+    documents: Annotated[list[str], _Some]
+    top_n: Annotated[int, Field(ge=0)] = 0
+    return_documents: bool = True
+
+
+class _Pooled(Job):
+    """`write` turns the prompts' results into the fields that only this route has."""
+
+    def __init__(
+        self,
+        service: Service,
+        body: Pool,
+        prefix: str,
+        prompts: Sequence[Any],
+        params: PoolingParams,
+        write: Callable[[list[Any]], dict[str, Any]],
+    ) -> None:
+        super().__init__(service, len(prompts))
+        self._keywords = service.keywords_for(body.model)
+        service.front.require(params.task or "")
+        if len(prompts) > (most := service.options.max_queued_sequences):
+            raise ApiError(400, f"There are {len(prompts)} texts, over the limit of {most}.")
+        self._prompts, self._params, self._write = prompts, params, write
+        self._id, self._model = f"{prefix}-{random_uuid()}", body.model or service.base_names[0]
+
+    async def _run(
+        self, generation: Generation, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        threads = self._service.threads_for(scope)
+        await generation.start(
+            self._id, self._prompts, self._params, self._keywords, self._window, threads
+        )
+        results = await generation.finals()
+        for result in results:
+            if result.error:
+                raise ApiError(422, result.error)
+        tokens = sum(len(result.prompt_token_ids) for result in results)
+        usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
+        head = {"id": self._id, "object": "list", "created": int(time.time()), "model": self._model}
+        response = await self._service.tokenize(
+            scope, lambda: json_response(head | self._write(results) | {"usage": usage})
+        )
+        await response(scope, receive, send)
+
+
+def _listed(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    return {"data": [{"index": index} | entry for index, entry in enumerate(entries)]}
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/embeddings")
+    async def embed(body: Embed) -> Response:
+        def entry(result: Any) -> dict[str, Any]:
+            values = result.outputs.data.numpy().astype("<f4")
+            as_text = body.encoding_format == "base64"
+            vector = base64.b64encode(values.tobytes()).decode() if as_text else values.tolist()
+            return {"object": "embedding", "embedding": vector}
+
+        def write(results: list[Any]) -> dict[str, Any]:
+            return _listed([*map(entry, results)])
+
+        return _Pooled(service, body, "embd", body.prompts(), body.params("embed"), write)
+
+    @router.post("/classify")
+    async def classify(body: Classify) -> Response:
+        def entry(result: Any) -> dict[str, Any]:
+            probs, names = result.outputs.data, service.client.assets.checkpoint.config.id2label
+            label = names.get(int(probs.argmax()))
+            return {"label": label, "probs": probs.tolist(), "num_classes": len(probs)}
+
+        def write(results: list[Any]) -> dict[str, Any]:
+            return _listed([*map(entry, results)])
+
+        return _Pooled(service, body, "classify", body.prompts(), body.params("classify"), write)
+
+    @router.post("/score")
+    @router.post("/v1/score")
+    async def score(body: Score) -> Response:
+        scoring = Scoring(service.front, *body.sides(), body.params("score"))
+
+        def write(results: list[Any]) -> dict[str, Any]:
+            scores = scoring.scores(results)
+            return _listed([{"object": "score", "score": each.outputs.score} for each in scores])
+
+        return _Pooled(service, body, "score", scoring.prompts, scoring.params, write)
+
+    @router.post("/rerank")
+    @router.post("/v1/rerank")
+    @router.post("/v2/rerank")
+    async def rerank(body: Rerank) -> Response:
+        scoring = Scoring(service.front, body.query, body.documents, body.params("score"))
+
+        def write(results: list[Any]) -> dict[str, Any]:
+            scores = [each.outputs.score for each in scoring.scores(results)]
+            best = sorted(range(len(scores)), key=lambda index: -scores[index])
+            entries: list[dict[str, Any]] = []
+            for index in best[: body.top_n or None]:
+                entries.append({"index": index, "relevance_score": scores[index]})
+                if body.return_documents:
+                    entries[-1]["document"] = {"text": body.documents[index]}
+            return {"results": entries}
+
+        return _Pooled(service, body, "rerank", scoring.prompts, scoring.params, write)
+
+    return router

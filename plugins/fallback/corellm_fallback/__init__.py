@@ -1,0 +1,10 @@
+"""Runs transformers' own model, for an architecture that no other plugin provides."""
+
+from typing import Any
+
+from corellm.plugins import hookimpl
+
+
+@hookimpl
+def corellm_fallback_model(architecture: str, config: Any) -> type | None:
+    return None
