@@ -30,7 +30,7 @@ class JsonLines:
 
     def __iter__(self) -> Iterator[Row]:
         for number, line in enumerate(self._text.lines(), 1):
-            if line := line.strip():
+            if (line := line.strip()) and not line.startswith("```"):  # as pasted from a chat
                 yield self._row(number, line)
 
     def _row(self, number: int, line: str) -> Row:

@@ -27,7 +27,7 @@ class Prompts:
         given = options.prompt_column
         self._names: tuple[str, ...] = _USUAL_COLUMNS if given is None else (given,)
         self.wanted: list[tuple[str, ...]] = [self._names]
-        """The columns that the input must have. Each entry lists names, of which any one will do."""
+        """The columns that the input needs. Each entry lists names, of which any will do."""
         if self.template is not None:
             self.wanted = [(name.strip(),) for _, name in _FIELD.findall(self.template) if name]
             if not self.wanted:
