@@ -37,3 +37,35 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_reference(tiny):
     return reference_model(tiny)
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    """A Ray cluster on loopback that this process has joined: 4 CPUs, 2 of "licence", no GPU.
+
+    Gives its address, which child processes find in RAY_ADDRESS.
+    """
+    ray = pytest.importorskip("ray")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        # Or Ray swaps 127.0.0.1 for the address that it finds by routing a socket toward 8.8.8.8.
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # read on import
+        # That process asks the clouds' metadata services, even with dashboard and statistics off.
+        patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
+        try:
+            ray.init(
+                address="local",
+                num_cpus=4,
+                num_gpus=0,
+                resources={"licence": 2, "TPU": 0},  # a node with TPUs asks for metadata too
+                include_dashboard=False,
+                object_store_memory=200 * 2**20,
+                _node_ip_address="127.0.0.1",
+            )
+            assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+            patch.setenv("RAY_ADDRESS", address := ray.get_runtime_context().gcs_address)
+            yield address
+        finally:
+            ray.shutdown()
