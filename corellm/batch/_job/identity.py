@@ -20,7 +20,7 @@ _FREE_TO_CHANGE = frozenset(
     enable_chunked_prefill enable_prefix_caching block_size gpu_memory_utilization
     kv_cache_memory_bytes num_gpu_blocks_override swap_space hf_token download_dir trust_remote_code
     disable_log_stats disable_custom_all_reduce max_loras max_cpu_loras max_lora_rank
-    speculative_config
+    speculative_config cpu_offload_gb enable_log_requests disable_log_requests
     """.split()  # noqa: SIM905
 )
 _BY_CONTENT = ("model", "revision", "tokenizer", "tokenizer_revision", "lora_modules")
@@ -28,7 +28,10 @@ _TOKENIZER_FILES = (
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
     *("vocab.*", "merges.txt", "*.model"),
 )
-_MODEL_FILES = ("config.json", "generation_config.json", "modules.json", "[0-9]_*/config.json")
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "modules.json", "sentence_bert_config.json"),
+    *("config_sentence_transformers.json", "[0-9]_*/config.json", "[0-9]_*/model.safetensors"),
+)
 _WHOLE, _PIECES, _PIECE = 2**26, 4096, 4096  # a larger file is known by samples
 
 

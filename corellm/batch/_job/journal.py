@@ -7,9 +7,12 @@ holds. So a write that was cut short, in either file, only makes that row run ag
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from corellm.batch._job.rows import Status
 
 _SLOT = struct.Struct("<4Q")
 
@@ -18,7 +21,7 @@ class Slot(NamedTuple):
     offset: int = 0
     size: int = 0
     checksum: int = 0
-    failed: int = 0
+    status: int = Status.SUCCEEDED
 
 
 class Changed(Exception):
@@ -34,9 +37,19 @@ class Journal:
         if self._index_copy.exists() and not self._copy.exists():  # `sort` was all but done
             self._index_copy.replace(index)
         self._drop_copies()
-        self.done = self.failed = self._end = 0
+        self.counts = Counter[int]()
+        """Of the saved rows, by their status."""
+        self._end = 0
         self._failure: OSError | None = None
         self._open()
+
+    @property
+    def done(self) -> int:
+        return self.counts.total()
+
+    @property
+    def failed(self) -> int:
+        return self.done - self.counts[Status.SUCCEEDED]
 
     def _open(self) -> None:
         self._data = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -70,7 +83,7 @@ class Journal:
             if slot.offset >= self._end:
                 _write(self._index, bytes(_SLOT.size), number * _SLOT.size)
             elif number:
-                self.done, self.failed = self.done + 1, self.failed + slot.failed
+                self.counts[slot.status] += 1
         os.ftruncate(self._index, os.fstat(self._index).st_size // _SLOT.size * _SLOT.size)
         if size > self._end:
             os.ftruncate(self._data, self._end)
@@ -89,10 +102,10 @@ class Journal:
     def has(self, number: int) -> bool:
         return any(os.pread(self._index, _SLOT.size, number * _SLOT.size))
 
-    def add(self, number: int, data: bytes, failed: bool = False) -> None:
+    def add(self, number: int, data: bytes, status: Status = Status.SUCCEEDED) -> None:
         if self._failure:  # a shorter result might still fit, on top of the broken one
             raise self._failure
-        slot = _SLOT.pack(self._end, len(data), zlib.crc32(data), failed)
+        slot = _SLOT.pack(self._end, len(data), zlib.crc32(data), status)
         try:
             _write(self._index, slot, number * _SLOT.size)
             _write(self._data, data, self._end)
@@ -100,7 +113,7 @@ class Journal:
             self._failure = error
             raise
         self._end += len(data)
-        self.done, self.failed = self.done + (number > 0), self.failed + failed
+        self.counts[status] += number > 0
 
     def sync(self) -> None:
         os.fsync(self._index)
@@ -110,11 +123,11 @@ class Journal:
         """The results, in the input's order."""
         return (self._read(slot) for _, slot in self._slots())
 
-    def sort(self, drop_failed: bool = False) -> None:
+    def sort(self, without: Collection[Status] = ()) -> None:
         """Put the file in the input's order, by way of a copy."""
-        if not self._is_sorted() or (drop_failed and self.failed):
+        if not self._is_sorted() or any(self.counts[status] for status in without):
             try:
-                end = self._write_copies(drop_failed)
+                end = self._write_copies(without)
             except BaseException:
                 self._drop_copies()
                 raise
@@ -124,8 +137,8 @@ class Journal:
             self.close()
             self._open()
             self._end = end
-            if drop_failed:
-                self.done, self.failed = self.done - self.failed, 0
+            for status in without:
+                del self.counts[status]
         self.sync()
 
     def _is_sorted(self) -> bool:
@@ -136,12 +149,12 @@ class Journal:
             end += slot.size
         return True
 
-    def _write_copies(self, drop_failed: bool) -> int:
+    def _write_copies(self, without: Collection[Status]) -> int:
         end = 0
         with self._copy.open("wb") as copy, self._index_copy.open("wb") as index:
             os.fchmod(copy.fileno(), os.fstat(self._data).st_mode & 0o777)
             for number, slot in self._slots():
-                if not (drop_failed and slot.failed):
+                if slot.status not in without:
                     index.seek(number * _SLOT.size)
                     index.write(_SLOT.pack(end, *slot[1:]))
                     end += copy.write(self._read(slot))

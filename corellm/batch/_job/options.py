@@ -33,6 +33,9 @@ class TableOptions:
         None, 'Variables of the chat template, such as {"enable_thinking": false}. Implies --chat.'
     )
     schema: str | None = option(None, "A file with a JSON schema that every answer must match.")
+    truncate_prompt_tokens: int | None = option(
+        None, "Cut each prompt to this many tokens. -1 keeps what fits."
+    )
     adapter_column: str | None = option(
         None, "The column that names each row's LoRA adapter. Implies --enable-lora."
     )

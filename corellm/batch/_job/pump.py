@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from corellm.async_llm import AsyncLLM
 from corellm.batch._job.journal import Journal
-from corellm.batch._job.rows import Row
+from corellm.batch._job.rows import Outcome, Row
 from corellm.batch._job.source import Source
 
 _SYNC_SECONDS = 5  # the work that a power cut can undo
@@ -22,8 +22,8 @@ class Answerer(Protocol):
     columns: dict[str, str]
     """The kind of each column that a table gains."""
 
-    async def answer(self, row: Row, seed: int | None) -> tuple[dict[str, Any], str | None]:
-        """The result, and why the row failed, if it did."""
+    async def answer(self, row: Row, seed: int | None) -> Outcome:
+        """A row that fails has a result too."""
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
@@ -51,10 +51,10 @@ async def pump(
 
     async def work(rows: Iterator[tuple[int, Row]]) -> None:
         for number, row in rows:
-            result, failure = await answerer.answer(row, row_seed(seed, number))
+            result, status, failure = await answerer.answer(row, row_seed(seed, number))
             if failure:
                 await llm.check_health()  # a row is not to blame for an engine that has died
-            journal.add(number, encode(row.values, result), bool(failure))
+            journal.add(number, encode(row.values, result), status)
             bar.update()
             if failure:
                 bar.set_postfix_str(f"{journal.failed:,} failed", refresh=False)

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message
 
 from corellm.async_llm import AsyncLLM
 from corellm.batch._job.options import Job
-from corellm.batch._job.rows import Row
+from corellm.batch._job.rows import Outcome, Row, Status
 from corellm.inputs import random_uuid
 from corellm.server.app import build_app
 from corellm.server.errors import ApiError
@@ -19,15 +19,9 @@ from corellm.server.errors import ApiError
 logger = logging.getLogger("corellm")
 
 _GENERATING = ("/v1/chat/completions", "/v1/completions")
-_URLS = (
-    *_GENERATING,
-    "/v1/embeddings",
-    "/classify",
-    "/score",
-    "/v1/score",
-    "/rerank",
-    "/v1/rerank",
-)
+_SCORING = ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")
+_URLS = (*_GENERATING, "/v1/embeddings", "/classify", *_SCORING)
+_ENGINE_FAULTS = (422, 500, 503)
 _KEYS = ("custom_id", "method", "url", "body")
 
 
@@ -42,7 +36,7 @@ class Requests:
         options = replace(job.server, max_body_bytes=sys.maxsize, max_queued_sequences=sys.maxsize)
         return cls(await build_app(llm, options, job.plugin_options), job.sampling)
 
-    async def answer(self, row: Row, seed: int | None) -> tuple[dict[str, Any], str | None]:
+    async def answer(self, row: Row, seed: int | None) -> Outcome:
         try:
             url, body = _check(row)
         except ApiError as error:
@@ -56,7 +50,10 @@ class Requests:
         response = {"status_code": status, "request_id": f"req_{random_uuid()}", "body": reply}
         head = {"id": f"batch_req_{random_uuid()}", "custom_id": row.values.get("custom_id")}
         result = head | {"response": response, "error": failure}
-        return result, failure and f"line {row.line}: {failure['message']}"
+        if failure is None:
+            return Outcome(result)
+        ending = Status.DROPPED if status in _ENGINE_FAULTS else Status.FAILED
+        return Outcome(result, ending, f"line {row.line}: {failure['message']}")
 
 
 def _check(row: Row) -> tuple[str, dict[str, Any]]:

@@ -3,7 +3,8 @@
 import difflib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
 
 
 @dataclass
@@ -13,6 +14,21 @@ class Row:
     values: dict[str, Any]
     error: str | None = None
     """Why it could not be read."""
+
+
+class Status(IntEnum):
+    """How a row ended. The numbers are stored."""
+
+    SUCCEEDED = 0
+    FAILED = 1
+    DROPPED = 2
+    """The engine took the row and then failed it, as when a replica dies. A rerun tries again."""
+
+
+class Outcome(NamedTuple):
+    result: dict[str, Any]
+    status: Status = Status.SUCCEEDED
+    reason: str | None = None
 
 
 class Reader(Protocol):

@@ -5,12 +5,14 @@ import errno
 import json
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from corellm.batch._job.adapters import load_adapters, named_adapters
 from corellm.batch._job.identity import identify
 from corellm.batch._job.options import Job, changed, refuse
 from corellm.batch._job.prompts import Prompts
+from corellm.batch._job.rows import Status
 from corellm.batch._job.source import Source
 from corellm.batch._job.store import Store
 from corellm.batch._job.text import read_text
@@ -26,10 +28,13 @@ SOME_FAILED, ALL_FAILED = 3, 4  # 1 is a job that stopped, and 2 is argparse's
 
 def run(job: Job) -> int:
     """Return the exit status."""
+    # A launcher runs this command on every rank, and only rank 0 gets past the engine's start.
+    # So there the engine comes first, and the other ranks touch none of the job's files.
     try:
-        task = _Run(job)
-        with task.store:
-            return task.complete()
+        with _load(job) if _is_launched(job) else nullcontext() as llm:
+            task = _Run(job, llm)
+            with task.store:
+                return task.complete()
     except OSError as error:
         place = f": {error.filename}" if error.filename else f" ({job.files.output_file})"
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -37,14 +42,30 @@ def run(job: Job) -> int:
         raise ValueError(f"{error.strerror or error}{place}.{advice}") from error
 
 
+def _load(job: Job) -> "AsyncLLM":
+    import torch
+
+    from corellm.async_llm import AsyncLLM
+    from corellm.server.chat import Parsers
+
+    Parsers(job.server, job.plugins)
+    # A GPU's steps must not wait for this process's lock. A CPU's would gain no core by it.
+    on_gpu = job.engine.device != "cpu" and torch.cuda.is_available()
+    return AsyncLLM(job.engine, separate_process=on_gpu and not _is_launched(job))
+
+
+def _is_launched(job: Job) -> bool:
+    return getattr(job.engine, "distributed_executor_backend", None) == "external_launcher"
+
+
 class _Run:
     """Every mistake that can come out before the model loads does."""
 
-    def __init__(self, job: Job) -> None:
-        SamplingParams(**job.sampling)
+    def __init__(self, job: Job, llm: "AsyncLLM | None") -> None:
+        SamplingParams(**job.sampling, truncate_prompt_tokens=job.table.truncate_prompt_tokens)
         if job.files.overwrite and job.files.retry_failed:
             raise ValueError("--retry-failed cannot be used: --overwrite starts afresh.")
-        self._job, self._prompts = job, Prompts(job.table)
+        self._job, self._llm, self._prompts = job, llm, Prompts(job.table)
         self._schema = None if job.table.schema is None else _read_schema(job.table.schema)
         self._source = source = Source(job.files, self._prompts)
         _check_options(job, source)
@@ -58,14 +79,13 @@ class _Run:
         schema = None if self._schema is None else json.dumps(self._schema)
         texts = {"template": self._prompts.template, "schema": schema}
         identity = identify(job, self._source, texts, self._adapters)
-        if not job.files.overwrite:
-            store.resume(identity, job.files.retry_failed)
-        earlier = store.journal.done if store.journal else 0
+        earlier = 0 if job.files.overwrite else store.resume(identity, job.files.retry_failed)
         try:
             if earlier < total:
                 if earlier:
                     _say(f"Resuming, with {earlier:,} of {total:,} rows done.")
-                self._run_rest(identity)
+                with nullcontext(self._llm) if self._llm else _load(job) as llm:
+                    asyncio.run(self._pump(llm, identity))
             journal = store.finish()
         except (OSError, EngineDeadError, KeyboardInterrupt):
             if store.journal is not None:
@@ -78,20 +98,9 @@ class _Run:
             f"{total:,} rows{before}: {total - failed:,} succeeded, {failed:,} failed. "
             f"The results are in {job.files.output_file}."
         )
+        if dropped := journal.counts[Status.DROPPED]:
+            _say(f"{dropped:,} failed inside the engine. The same command tries those again.")
         return 0 if not failed else ALL_FAILED if failed == total else SOME_FAILED
-
-    def _run_rest(self, identity: Mapping[str, Any]) -> None:
-        import torch
-
-        from corellm.async_llm import AsyncLLM
-        from corellm.server.chat import Parsers
-
-        job = self._job
-        Parsers(job.server, job.plugins)
-        # A GPU's steps must not wait for this process's lock. A CPU's would gain no core by it.
-        on_gpu = job.engine.device != "cpu" and torch.cuda.is_available()
-        with AsyncLLM(job.engine, separate_process=on_gpu) as llm:
-            asyncio.run(self._pump(llm, identity))
 
     async def _pump(self, llm: "AsyncLLM", identity: Mapping[str, Any]) -> None:
         from corellm.batch._job.pump import pump
@@ -105,7 +114,7 @@ class _Run:
         from corellm.batch._job.requests import Requests
         from corellm.batch._job.table import Generator, Pooler, Table
 
-        job, generates = self._job, "generate" in getattr(llm, "supported_tasks", ["generate"])
+        job, generates = self._job, "generate" in llm.supported_tasks
         if not generates:
             refuse(job.sampling, "this model does not generate text")
         if self._source.has_requests:

@@ -12,6 +12,7 @@ from corellm.batch._job.formats import Sheet, json_line
 from corellm.batch._job.identity import differences
 from corellm.batch._job.journal import Changed, Journal, sync
 from corellm.batch._job.options import Format
+from corellm.batch._job.rows import Status
 from corellm.batch._job.source import SUFFIXES, Source, local_path
 from corellm.inputs import random_uuid
 
@@ -22,7 +23,7 @@ _NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".gz", ".zip", ".zst", ".xz", ".bz2", "
 
 
 class Store:
-    """Enter it to hold the output. Then `resume`, `begin`, `add` each result, and `finish`."""
+    """Enter it to hold the output. Then `resume`, `begin`, fill the journal, and `finish`."""
 
     def __init__(self, name: str | None, source: Source) -> None:
         given = local_path("output", name)
@@ -38,6 +39,7 @@ class Store:
         self._results_path = self._folder / "results" if self.format == "parquet" else self.path
         self._record: dict[str, Any] = {}
         self._encode: Callable[[Mapping[str, Any]], bytes] = json_line
+        self._redone: list[Status] = []
         self.journal: Journal | None = None
 
     def _check_path(self, given: Path) -> None:
@@ -74,12 +76,12 @@ class Store:
                 self._folder.rmdir()
         os.close(self._lock)
 
-    def resume(self, identity: Mapping[str, Any], retry_failed: bool) -> None:
-        """Take up what an earlier run saved. Raise if the output is anything else."""
+    def resume(self, identity: Mapping[str, Any], retry_failed: bool) -> int:
+        """Count the rows that an earlier run has settled. Raise if the output is anything else."""
         if not (self._record_path.exists() and _has_content(self._results_path)):
             if _has_content(self.path):
                 raise ValueError(f"{self.path} exists, and no job has a record of it. {_WAYS_OUT}")
-            return
+            return 0
         self._record = self._read_record()
         if found := differences(self._record, identity):
             raise ValueError(
@@ -96,10 +98,9 @@ class Store:
             raise ValueError(
                 f"{self.path} was changed after its job wrote it. {_WAYS_OUT}"
             ) from None
-        if retry_failed and self.journal.failed:
-            if exported:
-                self.path.unlink()
-            self.journal.sort(drop_failed=True)
+        statuses = [Status.DROPPED, Status.FAILED] if retry_failed else [Status.DROPPED]
+        self._redone = [status for status in statuses if self.journal.counts[status]]
+        return self.journal.done - sum(self.journal.counts[status] for status in self._redone)
 
     def _read_record(self) -> dict[str, Any]:
         try:
@@ -132,6 +133,10 @@ class Store:
         record = json.dumps(self._record, indent=2) + "\n"
         self._replace(self._record_path, lambda path: path.write_text(record))
         journal = self.journal = self.journal or Journal(self._results_path, self._index_path)
+        if self._redone:  # only now, so that a model which fails to load leaves the output whole
+            if self.format == "parquet":
+                self.path.unlink(missing_ok=True)
+            journal.sort(without=self._redone)
         if self.format in ("csv", "tsv"):
             own = self._source.columns
             verbatim = own if self._source.format in ("csv", "tsv") else ()

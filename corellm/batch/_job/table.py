@@ -4,19 +4,19 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
-from corellm import compat
 from corellm.async_llm import AsyncLLM
 from corellm.batch._job.options import Job, changed, refuse
 from corellm.batch._job.prompts import Prompts
-from corellm.batch._job.rows import Row
+from corellm.batch._job.rows import Outcome, Row, Status
 from corellm.errors import EngineDeadError, PluginError
-from corellm.inputs import random_uuid
 from corellm.outputs import RequestOutput
+from corellm.pooling_params import PoolingParams
 from corellm.sampling_params import RequestOutputKind, SamplingParams
 from corellm.server.chat import Parsers
 from corellm.text.chat import ChatFormat
 
 _MAX_TOKENS = 256  # of a plain completion. A chat or a schema has an end of its own.
+_POOLED_COLUMNS = {"embed": "embedding", "classify": "probabilities"}
 
 
 class Generator:
@@ -28,6 +28,7 @@ class Generator:
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._format = ChatFormat(self._front.chat_template, template_kwargs=variables)
         self._settings = job.sampling | {"output_kind": RequestOutputKind.FINAL_ONLY}
+        self._settings["truncate_prompt_tokens"] = options.truncate_prompt_tokens
         self._has_schema = schema is not None
         if self._has_schema:
             self._settings["structured_outputs"] = {"json": schema}
@@ -95,16 +96,21 @@ class Pooler:
         names = "chat", "system_prompt", "chat_template_kwargs", "schema"
         given = {name: value for name, value in changed(job.table).items() if name in names}
         refuse(given | changed(job.server), "this model does not generate text")
-        self._llm = llm
-        self._column = "embedding" if "embed" in llm.supported_tasks else "probabilities"
+        if (task := llm.supported_tasks[0]) not in _POOLED_COLUMNS:
+            raise ValueError(
+                f"This model's task is {task}, which gives a result for each token. A table needs "
+                "a model that generates, embeds or classifies. Use LLM.encode for this one."
+            )
+        self._llm, self._column = llm, _POOLED_COLUMNS[task]
+        self._params = PoolingParams(truncate_prompt_tokens=job.table.truncate_prompt_tokens)
         self.columns = {self._column: "vector", "num_input_tokens": "integer"}
 
     async def run(self, prompt: Any, seed: int | None, keywords: dict[str, Any]) -> dict[str, Any]:
-        params = compat.resolve("corellm", "PoolingParams")()
-        outputs = self._llm.encode(prompt, params, random_uuid(), **keywords)
-        output = [output async for output in outputs][-1]
-        if error := getattr(output, "error", None):
-            raise ValueError(error)
+        if isinstance(prompt[0], dict):
+            raise ValueError("This model takes text or token ids, and not the messages of a chat.")
+        [output] = [each async for each in self._llm.encode(prompt, self._params, **keywords)]
+        if output.error:
+            return {"finish_reason": "error", "error": output.error}
         tokens = len(output.prompt_token_ids)
         return {self._column: output.outputs.data.tolist(), "num_input_tokens": tokens}
 
@@ -116,16 +122,21 @@ class Table:
         self._model, self._prompts, self._adapters, self._unit = model, prompts, adapters, unit
         self.columns = model.columns | {"error": "text"}
 
-    async def answer(self, row: Row, seed: int | None) -> tuple[dict[str, Any], str | None]:
+    async def answer(self, row: Row, seed: int | None) -> Outcome:
         result: dict[str, Any] = {"error": row.error}
         try:
             if not row.error:
                 prompt = self._prompts.prompt(row.values)
                 result = await self._model.run(prompt, seed, self._keywords(row))
-        except (ValueError, PluginError, EngineDeadError) as error:
+        except ValueError as error:
             result = {"error": str(error)}
-        failure = f"{self._unit} {row.line}: {result['error']}" if result.get("error") else None
-        return result | {"error": failure}, failure
+        except (PluginError, EngineDeadError) as error:
+            result = {"finish_reason": "error", "error": str(error)}
+        if not result.get("error"):
+            return Outcome(result)
+        reason = f"{self._unit} {row.line}: {result['error']}"
+        status = Status.DROPPED if result.get("finish_reason") == "error" else Status.FAILED
+        return Outcome(result | {"error": reason}, status, reason)
 
     def _keywords(self, row: Row) -> dict[str, Any]:
         if not (name := self._prompts.adapter(row.values)):
