@@ -1,0 +1,172 @@
+"""Ensemble Launcher's actors, each in a process of its own, on loopback."""
+
+import asyncio
+import multiprocessing
+import socket
+from contextlib import asynccontextmanager
+
+import aiohttp
+import psutil
+import pytest
+
+pytest.importorskip("ensemble_launcher")
+
+from corellm import SamplingParams
+from corellm.batch.ensemble import (
+    Inference,
+    LoopbackTransport,
+    OnlineInference,
+    PrivateInference,
+    PrivateOnlineInference,
+)
+from corellm.errors import EngineDeadError, ModelLoadError
+
+ENGINE = {"device": "cpu", "max_model_len": 128}
+GREEDY = {"temperature": 0, "max_tokens": 8}
+CHAT = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    """Starts an actor, and gives an open handle and the process. The slow imports happen once."""
+    processes = multiprocessing.get_context("forkserver")
+    slow = ["corellm.batch.ensemble", "corellm.llm", "corellm.server.run", "corellm_qwen3.model"]
+    slow += ["transformers.models.auto.tokenization_auto"]
+    processes.set_forkserver_preload(slow)
+    folder = tmp_path_factory.mktemp("actors")
+
+    @asynccontextmanager
+    async def run(kind, name, model, **options):
+        if is_private := kind in (PrivateInference, PrivateOnlineInference):
+            ours, theirs = LoopbackTransport().create_child_pipe("test", "key", name, "key")
+            actor = kind(name, model, client_conn=theirs, **options)
+        else:
+            actor = kind(name, model, ckpt_dir=folder, **options)
+        process = processes.Process(target=actor)
+        process.start()
+        try:
+            if is_private:
+                handle = kind.create_handle(ours, default_target_id=f"{name}:key")
+            else:
+                handle = actor.create_handle(timeout=200)
+            await handle.open()
+            yield handle, psutil.Process(process.pid)
+            await handle.stop()
+            await handle.close()
+            process.join()
+            assert process.exitcode == 0 and not (folder / f"{name}.ckpt").exists()
+        finally:
+            process.kill()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EL_LOGDIR", str(folder))
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        yield run
+
+
+def texts(results):
+    return [result.outputs[0].text for result in results]
+
+
+@pytest.mark.parametrize(("kind", "is_async"), [(Inference, False), (PrivateInference, True)])
+def test_offline(start, tiny, shared_llm, tmp_path, kind, is_async):
+    repository = tmp_path / "hub" / "models--tests--tiny"  # as a download leaves it
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text("0" * 40)
+    (repository / "snapshots").mkdir()
+    (repository / "snapshots" / ("0" * 40)).symlink_to(tiny)
+    long = {"temperature": 0, "max_tokens": 100, "ignore_eos": True}
+    one, two = texts(shared_llm.generate(["One", "Two"], SamplingParams(**GREEDY)))
+    [slow] = texts(shared_llm.generate("Slow", SamplingParams(**long)))
+    [unset] = texts(shared_llm.generate("One", SamplingParams(temperature=0, max_tokens=1024)))
+    [reply] = texts(shared_llm.chat(CHAT, SamplingParams(**GREEDY)))
+    [pair] = shared_llm.generate("One", SamplingParams(n=2, seed=1))
+
+    async def run():
+        options = {"cache_dir": tmp_path, "llm_kwargs": ENGINE, "async_engine": is_async}
+        async with start(kind, "offline", "tests/tiny", **options) as (actor, process):
+            assert await actor.check_health() is None
+            assert await actor.generate("One") == unset
+            assert await actor.generate(list(b"One"), GREEDY) == one
+            assert await actor.generate([]) == []
+            choices = await actor.generate("One", SamplingParams(n=2, seed=1))
+            assert choices == [output.text for output in pair.outputs]
+            calls = actor.generate("Slow", long), actor.generate(["One", "Two"], GREEDY)
+            assert await asyncio.gather(*calls) == [slow, [one, two]]
+
+            no_regex = GREEDY | {"structured_outputs": {"regex": "("}}
+            first, *errors, last = await actor.generate(
+                ["One", "x" * 200, None, "Hi", "Hi", "Two"],
+                [GREEDY, GREEDY, GREEDY, {"top_p": 7}, no_regex, GREEDY],
+            )
+            assert (first, last) == (one, two)
+            causes = ["max_model_len is 128", "got None", "top_p must be", "regex"]
+            for error, cause in zip(errors, causes, strict=True):
+                assert isinstance(error, ValueError) and cause in str(error)
+            good, bad = await actor.chat([CHAT, [{"role": "user"}]], GREEDY)
+            assert good == reply == await actor.chat(CHAT, GREEDY) and "'content'" in str(bad)
+            assert isinstance(await actor.generate(), TypeError)
+            assert "Unknown argument 'colour'" in str(await actor.generate("One", colour=1))
+            assert {c.laddr.ip for c in process.net_connections()} == {"127.0.0.1"}
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("kind", "apart"), [(OnlineInference, True), (PrivateOnlineInference, False)]
+)
+def test_online(start, tiny, shared_llm, kind, apart):
+    [expected] = texts(shared_llm.chat(CHAT, SamplingParams(**GREEDY)))
+    args = ENGINE | {"api-key": "sesame", "served_model_name": "small"}
+
+    async def run():
+        options = {"server_args": args, "separate_process": apart}
+        async with start(kind, "online", tiny, **options) as (actor, process):
+            host, _ = (address := await actor.get_address()).split(":")
+            assert (host, await actor.model()) == ("127.0.0.1", str(tiny))
+            url, body = f"http://{address}/v1/chat/completions", {"messages": CHAT} | GREEDY
+            async with aiohttp.ClientSession() as client:
+                assert (await client.post(url, json=body)).status == 401
+                key = {"Authorization": "Bearer sesame"}
+                answer = await (await client.post(url, json=body, headers=key)).json()
+            assert answer["model"] == "small"
+            assert answer["choices"][0]["message"]["content"] == expected
+            assert {c.laddr.ip for c in process.net_connections()} == {"127.0.0.1"}
+            assert await actor.check_health() is None
+            if apart:
+                [engine] = process.children()
+                engine.kill()
+                while (death := await actor.check_health()) is None:
+                    await asyncio.sleep(0.05)
+                assert isinstance(death, EngineDeadError)
+
+    asyncio.run(run())
+
+
+def test_a_failed_start_is_the_answer_to_every_call(start, tiny):
+    async def run(port):
+        async with start(PrivateInference, "lost", "/no/model") as (actor, _):
+            error = await actor.generate("One")
+            assert isinstance(error, ModelLoadError) and "/no/model" in str(error)
+        options = {"server_args": {"port": port}}
+        async with start(PrivateOnlineInference, "late", tiny, **options) as (actor, _):
+            assert f"Cannot listen on 127.0.0.1 port {port}" in str(await actor.get_address())
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        asyncio.run(run(taken.getsockname()[1]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "cause"),
+    [
+        (Inference, {"llm_kwargs": {"dtype": "int3"}}, "dtype must be"),
+        (Inference, {"llm_kwargs": {"model": "other"}}, "argument of the actor"),
+        (Inference, {"cache_dir": "a", "llm_kwargs": {"download_dir": "b"}}, "not both"),
+        (Inference, {"transport": "pigeon"}, "Unknown transport 'pigeon'"),
+        (PrivateInference, {}, "client_conn must be"),
+        (OnlineInference, {"server_args": {"port": 70000}}, "port must be at most"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_actor_is_sent_off(kind, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        kind("actor", "model", **options)
