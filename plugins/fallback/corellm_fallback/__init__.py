@@ -7,4 +7,8 @@ from corellm.plugins import hookimpl
 
 @hookimpl
 def corellm_fallback_model(architecture: str, config: Any) -> type | None:
-    return None
+    from corellm_fallback._model import TransformersModel
+    from corellm_fallback._screening import screen
+
+    screen(architecture, config)
+    return TransformersModel
