@@ -1,0 +1,140 @@
+"""From a row to an engine's request, and from the result to the row's columns."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from corellm._options import check_value, unknown_argument
+from corellm.batch.ray._rows import Row
+from corellm.batch.ray._stages import tokenize
+from corellm.frontend.intake import Intake
+from corellm.outputs import Logprob
+from corellm.pooling_params import PoolingParams
+from corellm.sampling_params import RequestOutputKind, SamplingParams
+
+if TYPE_CHECKING:
+    from corellm.async_llm import AsyncLLM
+
+
+def read_prompt(row: Row, task: str, intake: Intake) -> None:
+    """Do what the stages ahead of the engine have left undone."""
+    request, generates = row.request, task == "generate"
+    if request.get("multimodal_data"):
+        raise ValueError("multimodal_data: image, audio and video input is not supported.")
+    if request.get(unused := "pooling_params" if generates else "sampling_params"):
+        raise ValueError(f"task_type={task!r} takes no {unused}.")
+    if task == "score":
+        for name in ("text_1", "text_2"):
+            check_value(name, request.get(name), str)
+    elif row.prompt is not None:
+        if generates and not row.prompt.token_ids:
+            tokenize(row, intake.tokenizer("A text prompt"))
+    elif "tokenized_prompt" in request:
+        ids = request["tokenized_prompt"]
+        row.prompt = intake.read({"prompt": request.get("prompt"), "prompt_token_ids": ids})
+    elif "prompt" in request:
+        row.prompt = intake.read({"prompt": request["prompt"]}, tokenize=generates)
+    else:
+        raise ValueError("The row has neither 'prompt' nor 'tokenized_prompt'.")
+
+
+async def generate(
+    llm: "AsyncLLM", row: Row, keywords: dict[str, Any], detokenize: str | None
+) -> dict[str, Any]:
+    """`detokenize` is where that stage runs: "inside" the engine, "after" it, or nowhere."""
+    assert row.prompt is not None
+    given = row.request.get("sampling_params", {})
+    check_value("sampling_params", given, dict | SamplingParams)
+    settings = (vars(given) if isinstance(given, SamplingParams) else given) | _cut(row, "left")
+    settings["output_kind"] = RequestOutputKind.FINAL_ONLY
+    if detokenize is not None:
+        needs_text = bool(settings.get("stop")) or settings.get("n", 1) != 1
+        names_tokens = any(settings.get(n) is not None for n in ("logprobs", "prompt_logprobs"))
+        settings["detokenize"] = detokenize == "inside" or needs_text or names_tokens
+    params = SamplingParams(**settings)
+    prompt: Any = replace(row.prompt)  # the engine may truncate it
+    [result] = [last async for last in llm.generate(prompt, params, **keywords)]
+    if result.error:
+        raise ValueError(result.error)
+    first = result.outputs[0]
+    if detokenize == "after" and not params.detokenize:
+        hidden = first.finish_reason == "stop" and not params.include_stop_str_in_output
+        row.undecoded = first.token_ids[: -1 if hidden else None], params.skip_special_tokens
+    columns = {
+        "prompt_token_ids": result.prompt_token_ids,
+        "num_input_tokens": len(result.prompt_token_ids),
+        "generated_text": first.text,
+        "generated_tokens": first.token_ids,
+        "num_generated_tokens": len(first.token_ids),
+        "finish_reason": first.finish_reason,
+        "logprobs": _plain(first.logprobs),
+        "prompt_logprobs": _plain(result.prompt_logprobs),
+        "params": repr(result.sampling_params),
+    }
+    if params.n > 1:
+        columns["generated_texts"] = [output.text for output in result.outputs]
+    return columns
+
+
+async def pool(llm: "AsyncLLM", row: Row, keywords: dict[str, Any], task: str) -> dict[str, Any]:
+    given = row.request.get("pooling_params", {})
+    check_value("pooling_params", given, dict | PoolingParams)
+    settings = (vars(given) if isinstance(given, PoolingParams) else given) | _cut(row, "right")
+    for name in settings.keys() - PoolingParams.__annotations__.keys():
+        raise unknown_argument("field of pooling_params", name, PoolingParams.__annotations__)
+    if settings.get("task") not in (None, task):
+        raise ValueError(
+            f"pooling_params has task={settings['task']!r}, and task_type is {task!r}."
+        )
+    params = PoolingParams(**settings | {"task": task})
+    result: Any
+    if task == "score":
+        [result] = await llm.score(row.request["text_1"], row.request["text_2"], params, **keywords)
+    else:
+        [result] = [last async for last in llm.encode(_pooled_prompt(row), params, **keywords)]
+    if result.error:
+        raise ValueError(result.error)
+    columns = {
+        "prompt_token_ids": result.prompt_token_ids,
+        "num_input_tokens": len(result.prompt_token_ids),
+        "finish_reason": "stop",
+        "params": repr(params),
+    }
+    if task == "score":
+        score = result.outputs.score
+        return columns | {"score": score, "embeddings": np.array([score], np.float32)}
+    return columns | {"embeddings": result.outputs.data.float().numpy()}
+
+
+def _pooled_prompt(row: Row) -> Any:
+    from corellm.frontend.pooling import Texts  # only the engine's actor needs torch
+
+    prompt = row.prompt
+    assert prompt is not None
+    if prompt.open_ended:  # a chat template writes its own special tokens
+        return Texts((prompt.text or "",), add_special_tokens=False)
+    return prompt
+
+
+def _cut(row: Row, side: str) -> dict[str, int]:
+    """The setting that `tokenization_kwargs` stands for, where the engine cuts from `side`."""
+    check_value("tokenization_kwargs", given := row.request.get("tokenization_kwargs", {}), dict)
+    for name, value in given.items():
+        if name not in ("truncation", "max_length") and (name, value) != ("truncation_side", side):
+            raise ValueError(
+                f"tokenization_kwargs cannot set {name}={value!r}. It takes truncation, "
+                f"max_length and truncation_side={side!r}."
+            )
+    if not given.get("truncation", "max_length" in given):
+        return {}
+    return {"truncate_prompt_tokens": given.get("max_length", -1)}
+
+
+def _plain(positions: list[Any] | None) -> list[Any] | None:
+    def fields(entry: Logprob) -> dict[str, Any]:
+        return {"logprob": entry.logprob, "rank": entry.rank, "decoded_token": entry.decoded_token}
+
+    if positions is None:
+        return None
+    return [at and {token: fields(entry) for token, entry in at.items()} for at in positions]
