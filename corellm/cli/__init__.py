@@ -3,11 +3,11 @@
 import argparse
 import logging
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from corellm import __version__
 from corellm._options import unknown_argument
-from corellm.cli import bench, chat, config_file, generate, run_batch, serve
+from corellm.cli import bench, chat, config_file, generate, plugins, run_batch, serve
 from corellm.config import FlexibleArgumentParser
 from corellm.errors import EngineDeadError, PluginError
 
@@ -17,7 +17,16 @@ _COMMANDS = {
     "serve": serve,
     "run-batch": run_batch,
     "bench": bench,
+    "plugins": plugins,
 }
+
+
+def _flags(parser: argparse.ArgumentParser) -> Iterator[str]:
+    yield from parser._option_string_actions
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for inner in action.choices.values():
+                yield from _flags(inner)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -43,7 +52,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         command.add_argument("-v", "--verbose", action="store_true", help="Log the start-up.")
         if name in argv[:1]:
             module.add_arguments(command, early.parse_known_args(argv)[0].plugins)
-            flags = command._option_string_actions
+            flags = _flags(command)
 
     args, rest = parser.parse_known_args(argv)
     for word in rest:

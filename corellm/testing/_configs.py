@@ -1,0 +1,76 @@
+"""Tiny settings for any of transformers' config classes, chosen by the names of its fields."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from corellm.testing.checkpoints import _SMALL
+
+_SIZES = _SMALL | {
+    "num_hidden_layers": 3,
+    **dict.fromkeys(["ffn_dim", "n_inner", "ffn_hidden_size"], 96),
+    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 32),
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
+    "num_experts_per_tok": 2,
+}
+_TELLING = {
+    "head_dim": 32,  # and so not hidden_size / num_attention_heads
+    "word_embed_proj_dim": 32,
+    "use_sliding_window": True,
+    "sliding_window": 6,
+}
+_SWITCHES = (
+    "do_layer_norm_before",
+    "scale_attn_by_inverse_layer_idx",
+    "tie_word_embeddings",
+    "use_parallel_residual",
+    "use_qk_norm",
+)
+
+
+def defaults_of(config_class: Any) -> dict[str, Any]:
+    return {field.name: field.default for field in dataclasses.fields(config_class)}
+
+
+def plain(config_class: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The class's defaults, but small."""
+    defaults = defaults_of(config_class)
+    settings = {k: v for k, v in _respelt(config_class, _SIZES).items() if k in defaults}
+    padding = defaults.get("pad_token_id")
+    if isinstance(padding, int) and padding >= _SIZES["vocab_size"]:
+        settings["pad_token_id"] = 0
+    return settings | _respelt(config_class, overrides)
+
+
+def variations(config_class: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Changes to `plain` that switch on what defaults leave neutral, so that none is ignored."""
+    defaults, changes = defaults_of(config_class), dict[str, Any]()
+    factors = itertools.cycle([0.6, 1.3, 0.7, 0.4, 1.5])  # unequal, so that a mix-up shows
+    for name, default in defaults.items():
+        if name in _TELLING:
+            changes[name] = _TELLING[name]
+        elif isinstance(default, bool):
+            if name in _SWITCHES or (name.endswith("bias") and not default):
+                changes[name] = not default
+        elif isinstance(default, int | float):
+            if re.search(r"_eps(ilon)?$", name):
+                changes[name] = 0.01
+            elif name.endswith("softcapping"):
+                changes[name] = 2.0
+            elif re.search(r"_(multiplier|scale|scalar|scaling|scaling_factor)$", name):
+                changes[name] = type(default)(default * next(factors)) or default
+    if "rope_parameters" in defaults and not any(name.startswith("rope_") for name in overrides):
+        changes["rope_theta"] = 300.0
+    settings = plain(config_class, {}) | changes | _respelt(config_class, overrides)
+    slides = settings.get("sliding_window") and settings.get("use_sliding_window", True)
+    if slides and "layer_types" in defaults and "max_window_layers" not in overrides:
+        kinds = itertools.cycle(["full_attention", "sliding_attention"])
+        changes["layer_types"] = [next(kinds) for _ in range(settings["num_hidden_layers"])]
+    return {k: v for k, v in changes.items() if k not in _respelt(config_class, overrides)}
+
+
+def _respelt(config_class: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Under the class's own names: GPT-2's for `hidden_size` is `n_embd`."""
+    return {config_class.attribute_map.get(name, name): value for name, value in settings.items()}

@@ -1,0 +1,125 @@
+"""One architecture's tiny random checkpoint, with transformers' model of it as the reference."""
+
+import copy
+import inspect
+import json
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from torch import nn
+
+from corellm._options import unknown_argument
+from corellm.testing import _configs
+from corellm.testing.checkpoints import byte_tokenizer
+
+_MOST_PARAMETERS = 50_000_000
+
+
+class Specimen:
+    def __init__(
+        self, folder: Path, architecture: str, reference_class: Any, settings: Mapping[str, Any]
+    ) -> None:
+        self.folder = folder
+        with _seeded_and_quiet():
+            self.reference = _build(reference_class, settings)
+            self.reference.save_pretrained(folder)
+        _tokenizer().save_pretrained(folder)
+        path = folder / "config.json"
+        saved = json.loads(path.read_text())
+        path.write_text(json.dumps(saved | {"architectures": [architecture]}))
+
+    def adapt(self, generates: bool) -> tuple[Path, Any]:
+        """Have PEFT write a random adapter. Return its folder, and the reference with it."""
+        import peft
+
+        model, folder = copy.deepcopy(self.reference), self.folder / "adapter"
+        targets: Any = "all-linear"
+        if not generates:  # PEFT trains a classifier's head in full, so keep to the layers
+            path, layers = stacked_layers(model, model.config)
+            inside = layers.named_modules(prefix=path)
+            targets = [name for name, module in inside if isinstance(module, nn.Linear)]
+        with _seeded_and_quiet():
+            config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=targets or "all-linear")
+            adapted = peft.get_peft_model(model, config).eval()
+            for parameter in adapted.parameters():
+                if parameter.requires_grad:
+                    parameter.normal_(std=0.1)
+            adapted.save_pretrained(folder)
+        return folder, adapted.get_base_model()
+
+
+def stacked_layers(model: nn.Module, config: Any) -> tuple[str, nn.ModuleList]:
+    """A model's list of transformer layers and its name. It is empty if there is none."""
+    depth = getattr(config, "num_hidden_layers", None)
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and len(module) == depth:
+            return name, module
+    return "", nn.ModuleList()
+
+
+def require_known(reference_class: Any, overrides: Mapping[str, Any]) -> None:
+    """transformers takes any key in silence, so a misspelt one would check nothing."""
+    config_class = reference_class.config_class
+    known = {*_configs.defaults_of(config_class), *config_class.attribute_map, *dir(config_class)}
+    source = inspect.getsource(inspect.getmodule(reference_class) or reference_class)
+    known |= set(re.findall(r"""(?:config\.|config, ["']|parameters\[["'])(\w+)""", source))
+    for name in overrides.keys() - known:
+        raise unknown_argument(f"setting of {config_class.__name__}", name, known)
+
+
+@contextmanager
+def _seeded_and_quiet() -> Iterator[None]:
+    had_bars = transformers.utils.logging.is_progress_bar_enabled()
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        if had_bars:
+            transformers.utils.logging.enable_progress_bar()
+
+
+def _build(reference_class: Any, settings: Mapping[str, Any]) -> Any:
+    def build() -> Any:
+        config = reference_class.config_class(**copy.deepcopy(settings))
+        return reference_class._from_config(
+            config, dtype=torch.float32, attn_implementation="eager"
+        ).eval()
+
+    try:
+        with torch.device("meta"):
+            size = sum(map(torch.numel, build().parameters()))
+        if size > _MOST_PARAMETERS:
+            raise ValueError(f"it has {size:,} parameters, which is not tiny")
+        model = build()
+        for parameter in model.parameters():  # so that no norm, bias or matrix is neutral
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+            else:
+                parameter.normal_(std=0.15)
+        model(torch.arange(256)[None, -64:])
+    except Exception as error:
+        raise ValueError(
+            f"transformers cannot make a tiny {reference_class.__name__}: {type(error).__name__}: "
+            f"{error}\nChange its settings through hf_overrides (--hf-overrides): {dict(settings)}"
+        ) from error
+    return model
+
+
+def _tokenizer() -> Any:
+    """The byte tokenizer, which here also marks the second text of a pair."""
+    tokenizer = byte_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="$A", pair="$A:0 $B:1"
+    )
+    tokenizer.init_kwargs["model_input_names"] = ["input_ids", "token_type_ids"]
+    return tokenizer
