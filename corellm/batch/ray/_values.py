@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
+import pandas as pd  # type: ignore[import-untyped]
 
 _GIVE_A_TYPE = ("type", "enum", "$ref", "anyOf", "oneOf", "allOf", "properties", "items")
 _HOLD_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
@@ -39,8 +39,10 @@ class Restorer:
         if isinstance(value, list | tuple):
             for item in value:
                 self._survey(item)
-        elif isinstance(value, float | np.floating) and value.is_integer() and abs(value) < 2**53:
-            self._floats.add(float(value))
+        elif isinstance(value, float | np.floating):
+            number = float(value)
+            if number.is_integer() and abs(number) < 2**53:
+                self._floats.add(number)
 
     def settings(self, value: Any) -> Any:
         """Restore a dict of options, in which a null means the default."""
