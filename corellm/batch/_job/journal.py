@@ -62,7 +62,7 @@ class Journal:
     def _slots(self) -> Iterator[tuple[int, Slot]]:
         with self._index_path.open("rb") as file:
             for number, data in enumerate(iter(lambda: file.read(_SLOT.size), b"")):
-                if len(data) == _SLOT.size and (slot := Slot(*_SLOT.unpack(data))).size:
+                if (slot := _unpack(data)).size:
                     yield number, slot
 
     def _read(self, slot: Slot) -> bytes:
@@ -100,7 +100,8 @@ class Journal:
         return b"\0" in self._read(broken)  # or leave zeros in place of the results' pages
 
     def has(self, number: int) -> bool:
-        return any(os.pread(self._index, _SLOT.size, number * _SLOT.size))
+        data = os.pread(self._index, _SLOT.size, number * _SLOT.size)
+        return _unpack(data).size > 0
 
     def add(self, number: int, data: bytes, status: Status = Status.SUCCEEDED) -> None:
         if self._failure:  # a shorter result might still fit, on top of the broken one
@@ -165,6 +166,10 @@ class Journal:
     def _drop_copies(self) -> None:
         self._index_copy.unlink(missing_ok=True)  # first, since alone it would be taken as final
         self._copy.unlink(missing_ok=True)
+
+
+def _unpack(data: bytes) -> Slot:
+    return Slot(*_SLOT.unpack(data)) if len(data) == _SLOT.size else Slot()
 
 
 def _write(file: int, data: bytes, offset: int) -> None:

@@ -95,8 +95,8 @@ class _Run:
         failed = journal.failed
         before = f" ({earlier:,} from an earlier run)" if earlier else ""
         _say(
-            f"{total:,} rows{before}: {total - failed:,} succeeded, {failed:,} failed. "
-            f"The results are in {job.files.output_file}."
+            f"{total:,} row{'s' * (total > 1)}{before}: {total - failed:,} succeeded, "
+            f"{failed:,} failed. The results are in {job.files.output_file}."
         )
         if dropped := journal.counts[Status.DROPPED]:
             _say(f"{dropped:,} failed inside the engine. The same command tries those again.")

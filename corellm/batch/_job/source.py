@@ -12,7 +12,7 @@ from corellm.batch._job.delimited import Delimited
 from corellm.batch._job.jsonl import JsonLines
 from corellm.batch._job.options import FileOptions, Format
 from corellm.batch._job.prompts import Prompts
-from corellm.batch._job.rows import Reader, Row, missing_columns
+from corellm.batch._job.rows import Reader, Row, find_column, missing_columns
 from corellm.batch._job.text import Text
 
 SUFFIXES: dict[str, Format] = {
@@ -78,6 +78,10 @@ class Source:
             if problem := missing_columns(prompts.wanted, columns):
                 raise ValueError(f"{self.path} {problem}")
             prompts.settle(columns)
+            for names in prompts.wanted:  # an ambiguous name would fail every row
+                for name in names:
+                    if find_column(name, self.reader.columns):
+                        break
 
     def __iter__(self) -> Iterator[Row]:
         for row in self.reader:

@@ -1,0 +1,190 @@
+"""What run-batch reads and stores, with no model."""
+
+import codecs
+import csv
+import errno
+import io
+import os
+import random
+
+import pytest
+
+from corellm.batch._job.formats import Sheet
+from corellm.batch._job.journal import Journal
+from corellm.batch._job.options import FileOptions, TableOptions
+from corellm.batch._job.prompts import Prompts
+from corellm.batch._job.rows import Status
+from corellm.batch._job.source import Source
+
+PROMPTS = ["café, please", 'say "hi"; now', "two\nlines"]
+CSV = 'id,prompt\n1,"café, please"\n2,"say ""hi""; now"\n3,"two\nlines"\n'
+SEMICOLONS = 'id;prompt\n1;café, please\n2;"say ""hi""; now"\n3;"two\nlines"\n'
+TSV = 'id\tprompt\n1\tcafé, please\n2\tsay "hi"; now\n3\t"two\nlines"\n'
+JSONL = (
+    '{"id": "1", "prompt": "café, please"}\n'
+    '{"id": "2", "prompt": "say \\"hi\\"; now"}\n'
+    '{"id": "3", "prompt": "two\\nlines"}\n'
+)
+TABLES = [("a.csv", CSV), ("a.csv", SEMICOLONS), ("a.tsv", TSV), ("a.txt", TSV)]
+SAVED_AS = {
+    "clean": str.encode,
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 BE": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "UTF-16 with no mark": lambda text: text.encode("utf-16-le"),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n \n", 2) + "\n").encode(),
+    "no last line end": lambda text: text.rstrip().encode(),
+    "letter case": lambda text: text.replace("prompt", "PROMPT").encode(),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Gives the rows of a file with these bytes, and the Prompts that go with them."""
+
+    def read(name, data, encoding=None, **table):
+        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        prompts = Prompts(TableOptions(**table))
+        return list(Source(FileOptions(str(tmp_path / name), encoding=encoding), prompts)), prompts
+
+    return read
+
+
+def assert_clean(rows, prompts):
+    assert [(row.error, row.values["id"]) for row in rows] == [(None, n) for n in "123"]
+    assert [prompts.prompt(row.values) for row in rows] == PROMPTS
+
+
+@pytest.mark.parametrize("way", SAVED_AS)
+def test_files_as_people_save_them_read_like_clean_ones(read, way):
+    for name, text in [*TABLES, ("a.jsonl", JSONL), ("a", JSONL)]:
+        assert_clean(*read(name, SAVED_AS[way](text)))
+
+
+@pytest.mark.parametrize("title", ["Survey\n", "Survey, May 2026\n\n", "Prompt\n", "Survey;\n;\n"])
+def test_a_title_above_the_header_is_left_out(read, title):
+    for name, text in TABLES:
+        rows, prompts = read(name, title + text)
+        assert_clean(rows, prompts)
+        assert rows[0].line == title.count("\n") + 2
+
+
+def test_another_encoding_is_named_and_not_guessed(read):
+    with pytest.raises(ValueError, match="line 2: The byte 0xe9 is not valid utf-8.*--encoding"):
+        read("a.csv", CSV.encode("cp1252"))
+    assert_clean(*read("a.csv", CSV.encode("cp1252"), encoding="cp1252"))
+
+
+def test_a_single_column_needs_no_quotes(read):
+    rows, _ = read("a.csv", "prompt\nyes, or no; which?\n")
+    assert [row.values for row in rows] == [{"prompt": "yes, or no; which?"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.csv", "id,promt\n1,a\n", "no column 'prompt'.*Did you mean 'promt'"),
+        ("a.csv", "prompt,prompt\na,b\n", "two columns named 'prompt'"),
+        ("a.csv", "Prompt,PROMPT\na,b\n", "could be 'Prompt' or 'PROMPT'"),
+        ("a.csv", "id,prompt\n", "has no rows"),
+        ("a.csv", "", "has no rows"),
+        ("a.csv", b"PK\x03\x04rest", "a workbook"),
+        ("a.jsonl", b"\x1f\x8brest", "compressed"),
+        ("a.json", '[\n{"prompt": "a"}\n]', "one JSON array"),
+        ("a.json", '{\n"prompt": "a"\n}', "over several lines"),
+        ("a.jsonl", CSV, "No line .* is usable as JSON Lines"),
+        ("a.parquet", CSV, "Parquet"),
+    ],
+)
+def test_a_file_that_cannot_be_used_says_why(read, name, data, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(name, data)
+
+
+def test_a_broken_csv_row_takes_no_other_with_it(read):
+    rows, _ = read("a.csv", 'id,prompt\n1,"a\nb"\n2,"open\n3,c\n4,d,e\n5,f\n')
+    assert [(row.line, row.values["id"]) for row in rows if not row.error] == [
+        (2, "1"),
+        (5, "3"),
+        (7, "5"),
+    ]
+    errors = {row.line: row.error for row in rows if row.error}
+    assert errors.keys() == {4, 6}
+    assert "quote is out of place" in errors[4] and "has 3 values" in errors[6]
+
+
+def test_a_template_keeps_the_braces_that_name_no_column(read):
+    template = 'Put { Name } in {"a": {"b": 1}} for {{name}}: {tags}'
+    [row], prompts = read("a.jsonl", '{"name": "{tags}", "tags": [1]}', template=template)
+    assert prompts.prompt(row.values) == 'Put {tags} in {"a": {"b": 1}} for {name}: [1]'
+
+
+def test_an_input_that_changes_under_the_job_stops_it(tmp_path):
+    (tmp_path / "a.csv").write_text(CSV, "utf-8")
+    source = Source(FileOptions(str(tmp_path / "a.csv")), Prompts(TableOptions()))
+    (tmp_path / "a.csv").write_text(CSV + "4,more\n", "utf-8")
+    with pytest.raises(ValueError, match="changed while the job ran"):
+        list(source)
+
+
+def test_any_text_survives_a_table_in_any_dialect(read):
+    draw = random.Random(0)
+    for _ in range(150):
+        separator, ending = draw.choice(",;\t|"), draw.choice(["\n", "\r\n"])
+        texts = ["x" + "".join(draw.choices("aé語 ,;\t|\"\n'=", k=8)) for _ in range(5)]
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=separator, lineterminator=ending)
+        writer.writerows([("id", "prompt"), *enumerate(texts)])
+        data = text.getvalue().encode(draw.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
+        rows, _ = read("a.csv", data)
+        assert [(row.values["prompt"], row.error) for row in rows] == [(t, None) for t in texts]
+
+
+@pytest.mark.parametrize(("kind", "separator"), [("csv", ","), ("tsv", "\t")])
+def test_no_text_can_be_taken_for_a_formula(kind, separator):
+    sheet = Sheet(kind, ["own", "text"], verbatim=["own"])
+    risky = ["=1+1", "+1", "-1", "@a", " =1", "\t1", "\r1", "\n=1", "＝1", "'a"]
+    for text in [*risky, "a=1", 'a",=1', "a\n=1"]:
+        line = sheet.line({"own": "-5", "text": text}).decode()
+        cells = list(csv.reader(io.StringIO(line, newline=""), delimiter=separator))
+        assert cells == [["-5", "'" * (text in risky) + text]]
+
+
+def test_no_row_is_lost_or_doubled_wherever_writes_break_off(tmp_path, monkeypatch):
+    draw, pwrite, room = random.Random(0), os.pwrite, 0
+
+    def filling(file, data, offset):
+        nonlocal room
+        if not room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        written = pwrite(file, data[:room], offset)
+        room -= written
+        return written
+
+    monkeypatch.setattr(os, "pwrite", filling)
+    monkeypatch.setattr(os, "fsync", lambda file: None)
+    for case in range(100):
+        lines = {n: b"%d,%b\n" % (n, b'"a\nb"' * draw.randrange(9)) for n in range(1, 13)}
+        path, saved = tmp_path / f"{case}.csv", set()
+        while True:
+            room, journal = 10**6, Journal(path, tmp_path / f"{case}.index")
+            journal.recover(len(lines))
+            if not journal.has(0):
+                journal.add(0, b"id,text\n")
+            assert {n for n in lines if journal.has(n)} == saved
+            assert (journal.done, journal.failed) == (len(saved), sum(n % 2 for n in saved))
+            if saved == lines.keys():
+                break
+            room, rest = draw.randrange(200), sorted(lines.keys() - saved)
+            for number in draw.sample(rest, len(rest)):
+                try:
+                    journal.add(number, lines[number], Status(number % 2))
+                except OSError:
+                    break
+                saved.add(number)
+            journal.close()
+        journal.sort()
+        journal.close()
+        assert path.read_bytes() == b"id,text\n" + b"".join(lines.values())
