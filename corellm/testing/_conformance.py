@@ -1,5 +1,6 @@
 """Runs the checks on each of a plugin's architectures, and words what they find."""
 
+import gc
 import json
 import pkgutil
 import sys
@@ -8,8 +9,10 @@ import textwrap
 import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,7 +28,7 @@ from corellm.testing import _configs
 from corellm.testing._scenarios import CHECKS, FOR_POOLING, Unmet
 from corellm.testing._specimen import Specimen, require_known
 from corellm.testing._tracing import Tracer
-from corellm.testing._trial import Trial, all_installed_but
+from corellm.testing._trial import Trial
 
 _HEADS = "ForSequenceClassification", "ForTokenClassification"
 
@@ -96,9 +99,11 @@ def run_checks(
 ) -> Iterator[CheckResult]:
     check_value("hf_overrides", overrides, dict | None)
     check_value("tolerance", tolerance, float, minimum=0)
-    options = {"device": str(_device(str(device), 1))}
+    # The other installed plugins stay out, so that none can clash with this one.
+    others = [point.name for point in entry_points(group="corellm") if point.name != plugin]
+    options = {"device": str(_device(str(device), 1)), "disable_plugins": others}
     checks = _chosen("checks", checks, CHECKS)
-    loaded = PluginSet([plugin], all_installed_but([plugin]))
+    loaded = PluginSet([plugin], others)
     is_fallback = bool(loaded.implementing("corellm_fallback_model"))
     if not loaded.models and not (is_fallback and architectures):
         advice = " Name some for its fallback model to run." if is_fallback else ""
@@ -160,7 +165,8 @@ class _Subject:
                 continue
             # A model must follow each setting both ways, so the logits take both configs.
             for varied in (False, True) if check == "logits" else (True,):
-                passed, detail = self._attempt(CHECKS[check], specimen(varied))
+                with _frozen_heap():
+                    passed, detail = self._attempt(CHECKS[check], specimen(varied))
                 if not passed:
                     break
             if not passed and check == "logits":
@@ -218,6 +224,19 @@ class _Subject:
             if cause.__cause__ is None:
                 return text
             cause = cause.__cause__
+
+
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """Closing an engine collects garbage. A walk over all of torch would outlast the check."""
+    if gc.get_freeze_count():  # the program has its own use for this
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _worst(trial: Trial) -> float:

@@ -121,5 +121,6 @@ def _tokenizer() -> Any:
     tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         single="$A", pair="$A:0 $B:1"
     )
-    tokenizer.init_kwargs["model_input_names"] = ["input_ids", "token_type_ids"]
+    names = ["input_ids", "token_type_ids"]
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
     return tokenizer

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points
 from typing import Any
 
 import torch
@@ -20,11 +19,6 @@ from corellm.testing.reference import assert_matches
 _ALTERNATIVES = 5
 
 
-def all_installed_but(wanted: Sequence[Any]) -> list[str]:
-    """The plugins to disable, so that no other can clash with one that is checked."""
-    return [point.name for point in entry_points(group="corellm") if point.name not in wanted]
-
-
 @dataclass
 class Trial:
     plugin: Any
@@ -37,10 +31,10 @@ class Trial:
     _random: random.Random = field(default_factory=lambda: random.Random(0))
 
     def engine(self, *helpers: Any, **options: Any) -> LLM:
+        """`helpers` are the other plugins that a check needs."""
         plugins = [self.plugin, *helpers, *filter(None, [self.tracer])]
         fixed = {
             "plugins": plugins,
-            "disable_plugins": all_installed_but(plugins),
             "dtype": "float32",
             "generation_config": "corellm",
             "enforce_eager": self.tracer is not None,
@@ -51,6 +45,8 @@ class Trial:
             "block_size": 4,
             "num_gpu_blocks_override": 128,
         }
+        disabled = [name for name in self.options["disable_plugins"] if name not in helpers]
+        options["disable_plugins"] = disabled
         return LLM(self.specimen.folder, **fixed | self.options | options)
 
     def prompts(self, *lengths: int) -> list[list[int]]:
@@ -79,10 +75,10 @@ class Trial:
     def compare(self, results: Sequence[RequestOutput], references: Sequence[Any] = ()) -> None:
         references = references or [self.specimen.reference] * len(results)
         for result, reference in zip(results, references, strict=True):
-            if result.error:
-                raise RuntimeError(result.error)
             prompt = result.prompt_token_ids
             self.samples.append(Sample(prompt, prompt + result["token_ids"][:-1], reference))
+            if self._gave_nan(result.error):
+                continue
             try:
                 self.differences.append(assert_matches(reference, [result], tolerance=torch.inf))
             except AssertionError:  # only a NaN is over that tolerance
@@ -94,13 +90,20 @@ class Trial:
         results = llm.encode(inputs, params, use_tqdm=False, **keywords)
         self.samples += samples
         for result, sample in zip(results, samples, strict=True):
-            if result.error:
-                raise RuntimeError(result.error)
+            if self._gave_nan(result.error):
+                continue
             if task == "token_embed":
                 expected = sample.run_reference(sample.reference.base_model).last_hidden_state
             else:
                 expected = sample.run_reference(sample.reference).logits
             self.differences.append(float((result.outputs.data - expected[0]).abs().max()))
+
+    def _gave_nan(self, error: str | None) -> bool:
+        """A NaN fails its request, yet has a layer to name. Any other failure is raised."""
+        if error and "NaN" not in error:
+            raise RuntimeError(error)
+        self.differences += [torch.nan] if error else []
+        return bool(error)
 
 
 def greedy(**changes: Any) -> SamplingParams:

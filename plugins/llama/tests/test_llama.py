@@ -1,7 +1,6 @@
 import pytest
 
-from corellm import LLM, SamplingParams
-from corellm.testing import assert_matches, reference_model, tiny_checkpoint
+from corellm.testing import check_plugin
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -13,17 +12,11 @@ LLAMA3 = {
 }
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"rope_parameters": LLAMA3, "tie_word_embeddings": True},
-        {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"},
-    ],
-    ids=["llama 3", "biases"],
-)
-def test_matches_transformers(tmp_path, config):
-    folder = tiny_checkpoint(tmp_path, "llama", **config)
-    params = SamplingParams(temperature=0, logprobs=2, prompt_logprobs=2)
-    with LLM(folder, device="cpu") as llm:
-        results = llm.generate(["Hi", "A prompt that outruns the original context."], params)
-    assert_matches(reference_model(folder), results, tolerance=1e-4, greedy_among=258)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_check(device):
+    check_plugin("llama", device=device)
+
+
+@pytest.mark.parametrize("config", [{"rope_parameters": LLAMA3}, {"hidden_act": "gelu"}])
+def test_other_settings(config):
+    check_plugin("llama", checks=["logits"], hf_overrides=config)

@@ -1,5 +1,6 @@
 """OPT: learned positions, and layer norms before each block or, in the 350M model, after it."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from corellm.layers import (
     CausalLM,
     ColumnLinear,
     Embedding,
+    Group,
     LayerContext,
     OutputHead,
     QKVLinear,
@@ -21,6 +23,13 @@ _FIRST_POSITION = 2  # the row of the position table that a text begins at
 
 def _norm(config: Any) -> nn.Module:
     return nn.LayerNorm(config.hidden_size, elementwise_affine=config.layer_norm_elementwise_affine)
+
+
+def _resize(context: LayerContext, inputs: int, outputs: int) -> nn.Module:
+    """Whole on every rank, as an nn.Linear would be, but within reach of adapters."""
+    if inputs == outputs:
+        return nn.Identity()
+    return ColumnLinear(replace(context, group=Group()), inputs, outputs)
 
 
 class Layer(nn.Module):
@@ -54,11 +63,11 @@ class Decoder(nn.Module):
         positions = config.max_position_embeddings + _FIRST_POSITION
         self.embed_tokens = Embedding(context, config.vocab_size, outer)
         self.embed_positions = Embedding(context, positions, hidden)
-        self.project_in = nn.Linear(outer, hidden, False) if outer != hidden else nn.Identity()
+        self.project_in = _resize(context, outer, hidden)
         self.layers = nn.ModuleList(Layer(context, config) for _ in range(config.num_hidden_layers))
         ends_in_norm = config.do_layer_norm_before and not config._remove_final_layer_norm
         self.final_layer_norm = _norm(config) if ends_in_norm else nn.Identity()
-        self.project_out = nn.Linear(hidden, outer, False) if outer != hidden else nn.Identity()
+        self.project_out = _resize(context, hidden, outer)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = self.project_in(x) + self.embed_positions(batch.positions + _FIRST_POSITION)
