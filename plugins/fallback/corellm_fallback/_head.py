@@ -20,6 +20,18 @@ def find_parts(model: Any) -> tuple[str, str]:
     return body, others[0]
 
 
+class _Finished:
+    """Stands in for a body that has run already."""
+
+    def __init__(self, output: Any) -> None:
+        self._output = output
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._output
+
+    decoder = __call__  # some wrappers reach one level down
+
+
 class Head:
     """Runs the wrapper's own `forward`, on a body that only hands back given hidden states.
 
@@ -35,5 +47,5 @@ class Head:
         """[rows, hidden] to [rows, vocab_size]."""
         output = self._output_type(last_hidden_state=hidden[None])
         wrapper, (body, head) = copy.copy(self._wrapper), self._names
-        wrapper._modules = {body: lambda *args, **kwargs: output, head: linear}
+        wrapper._modules = {body: _Finished(output), head: linear}
         return wrapper.forward(inputs_embeds=hidden[None], use_cache=False).logits[0]

@@ -1,5 +1,6 @@
 """Refuses what a config alone shows to be out of reach, before any weight is downloaded."""
 
+import inspect
 from typing import Any
 
 import transformers
@@ -52,6 +53,9 @@ def _unfit_structure(config: Any) -> str | None:
             f"it has layers of type {', '.join(sorted(others))}, and only full and "
             "sliding-window attention are supported"
         )
+    code = inspect.getmodule(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
+    if not hasattr(code, "ALL_ATTENTION_FUNCTIONS"):
+        return "it does not use transformers' attention interface"
     return None
 
 

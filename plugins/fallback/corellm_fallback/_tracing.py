@@ -80,7 +80,7 @@ def trace(twin: Twin, max_model_len: int) -> Trace:
     for hook in hooks:
         hook.remove()
     if not specs:
-        raise Refusal("it does not use transformers' attention interface")
+        raise Refusal("none of its layers calls transformers' attention interface")
     by_token = [n for n, m in linears.items() if rows[m] == {TOKENS} and ".experts." not in n]
     return Trace(specs, by_token, type(output))
 

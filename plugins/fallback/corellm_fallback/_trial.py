@@ -107,7 +107,7 @@ class _Watcher(TorchFunctionMode):
             self.waiting = self.waiting or name
         elif name == "__getitem__" and _has_boolean(args[1]):
             self.waiting = self.waiting or "indexing by a mask"
-        elif name == "arange" and len(args) == 1 and len(result) == self.tokens > 1:
+        elif name == "arange" and len(result) == self.tokens > 1:
             return result + 2**20
         return result
 

@@ -19,6 +19,7 @@ from corellm_fallback._skeleton import fill, skeleton, use_attention
 TOKENS = 13
 """The length of a trial's text."""
 _WIDTH = 32  # a linear layer's inputs are summed down to this many
+_PRODUCTS = torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__
 _TOLERANCE = 1e-4  # relative; parts of most models compute in float32 whatever their weights are
 
 
@@ -57,11 +58,19 @@ class Thrift(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.linear:
             return _thin_linear(*args, **kwargs)
+        if func in _PRODUCTS and _is_weight(args[1]):
+            return _thin_linear(args[0], args[1].T)
+        if func is torch.addmm and _is_weight(args[2]) and not kwargs:
+            return _thin_linear(args[1], args[2].T, args[0])
         if func is F.embedding:
             return args[1][args[0]]
         if func in (F.softmax, torch.softmax, Tensor.softmax) and args[0].dtype == torch.float64:
             kwargs = kwargs | {"dtype": None} if "dtype" in kwargs else kwargs
         return func(*args, **kwargs)
+
+
+def _is_weight(x: Tensor) -> bool:
+    return x.stride() == (1, 1) and min(x.shape) > 1
 
 
 def _thin_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -78,7 +87,7 @@ def dense_attention(
     query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None
 ) -> Tensor:
     """What corellm's Attention computes, for the last tokens of one text."""
-    place = torch.ones(len(keys)).cumsum(dim=0)
+    place = torch.ones(len(keys)).cumsum(dim=0)  # a trial tampers with arange
     distance = place[-len(query) :, None] - place
     visible = (distance >= 0) & (distance < (window or len(keys)))
     parts = (x.double().transpose(0, 1)[None] for x in (query, keys, values))

@@ -11,6 +11,7 @@ import logging
 import random
 import sys
 import tempfile
+import time
 import warnings
 from collections import Counter
 
@@ -45,12 +46,24 @@ SMALLER = {
     "hidden_size_per_layer_input": 16,
     "num_kv_shared_layers": 0,
     "rotary_dim": 8,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "decoder_attention_heads": 4,
+    "decoder_ffn_dim": 96,
 }
 """For the configs that have them."""
 VARIANTS = (
     {"num_hidden_layers": 6},  # enough for layers of each type
     {},
     {"num_key_value_heads": 4},
+    {"num_key_value_heads": 4, "decoder_layers": 2, "encoder_layers": 2},
+    {
+        "num_key_value_heads": 4,
+        "num_experts_per_tok": 2,
+        "n_routed_experts": 8,
+        "n_shared_experts": 1,
+    },
 )
 
 
@@ -130,9 +143,13 @@ def main():
     transformers.utils.logging.disable_progress_bar()
     totals = Counter()
     for kind in args.kinds:
+        began = time.process_time()
         verdict, detail = outcome(kind, args)
+        seconds = time.process_time() - began
         totals[verdict] += 1
-        print(f"{kind}\t{verdict}\t{' '.join(str(detail).split())[:200]}", flush=True)
+        print(
+            f"{kind}\t{verdict}\t{seconds:.1f} s\t{' '.join(str(detail).split())[:200]}", flush=True
+        )
     print(dict(totals))
     return bool(totals["WRONG"] or totals["CRASHED"])
 
