@@ -1,5 +1,6 @@
 """Finds a model's files, on disk or on the hub, and reads its settings. It runs none of them."""
 
+import hashlib
 import json
 import logging
 from collections.abc import Mapping
@@ -60,6 +61,42 @@ def read_json(path: Path, kind: type = dict) -> Any:
     if not isinstance(content, kind):
         raise ModelLoadError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}.")
     return content
+
+
+class Weights:
+    """A checkpoint's files, in a form that lets another machine find its copy of them."""
+
+    def __init__(self, name: str, files: list[Path]) -> None:
+        self.files = files
+        self._repository = None if Path(name).expanduser().is_dir() else name
+        self._marks = [*map(_mark, files)]
+
+    def find_here(self, hub: Hub, rank: int) -> list[Path]:
+        files = self.files
+        if self._repository:  # the hub's cache names a folder after its commit
+            commit = next(p for p in files[0].parents if p.parent.name == "snapshots")
+            names = [str(file.relative_to(commit)) for file in files]
+            folder = hub.folder(self._repository, commit.name, names)
+            files = [folder / name for name in names]
+        for file, mark in zip(files, self._marks, strict=True):
+            if not file.is_file() or _mark(file) != mark:
+                problem = "differs from rank 0's" if file.is_file() else "does not exist"
+                raise ModelLoadError(
+                    f"On the machine of rank {rank}, {file} {problem}. Put the model in a folder "
+                    "that every machine has at the same path, or give its Hugging Face id."
+                )
+        return files
+
+
+def _mark(path: Path) -> bytes:
+    """A digest of a file's size and of samples from all over it."""
+    size = path.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    with path.open("rb", buffering=0) as file:
+        for part in range(16):
+            file.seek(size * part // 16)
+            digest.update(file.read(4096))
+    return digest.digest()
 
 
 class Checkpoint:

@@ -61,8 +61,6 @@ NEUTRAL_ENGINE_OPTIONS: Neutral = {
     "mm_processor_kwargs": ("image, audio or video input", ({},)),
     "pipeline_parallel_size": ("pipeline parallelism", (1,)),
     "enable_expert_parallel": ("expert parallelism", (False,)),
-    "data_parallel_size": ("data parallelism", (1,)),
-    "distributed_executor_backend": ("running across nodes", ("uni", "mp")),
     "cpu_offload_gb": ("offloading weights to the CPU", (0,)),
     "load_format": ("a weight format other than safetensors", ("auto", "safetensors")),
     "tokenizer_mode": ("a tokenizer other than transformers'", ("auto", "hf")),

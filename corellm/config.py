@@ -67,6 +67,12 @@ class EngineArgs:
     dtype: DType = option("auto", "The type of the weights, the activations and the KV cache.")
     seed: int | None = option(None, "Makes requests without a seed of their own repeatable.")
     tensor_parallel_size: int = option(1, "Ranks to split the model over.", minimum=1, flag="-tp")
+    data_parallel_size: int = option(
+        1, "Copies of the model on this machine, each with its own ranks.", minimum=1, flag="-dp"
+    )
+    distributed_executor_backend: Literal["mp", "uni", "ray", "external_launcher"] = option(
+        "mp", "What starts the ranks: this process, Ray, or else torchrun, mpirun or srun."
+    )
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
     async_scheduling: bool | None = option(
         None, "Schedule a step while the one before it runs. On by default on a GPU."
@@ -133,6 +139,12 @@ class EngineArgs:
             raise ValueError(
                 "gpu_memory_utilization must be above 0 and at most 1, "
                 f"got {self.gpu_memory_utilization}."
+            )
+        if self.data_parallel_size > 1 and self.distributed_executor_backend not in ("mp", "uni"):
+            raise ValueError(
+                "data_parallel_size runs its replicas on this machine, so it cannot go with "
+                f"distributed_executor_backend={self.distributed_executor_backend!r}. For replicas "
+                "on a cluster, start an engine for each, or use corellm.batch.ray."
             )
 
     @staticmethod

@@ -6,12 +6,15 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from corellm._options import check_value
+from corellm.cluster.external import is_follower
 from corellm.config import EngineArgs
 from corellm.frontend.assets import Assets
 from corellm.frontend.front import Front
 from corellm.frontend.host import EngineHost
+from corellm.frontend.lockstep import Follower, Leader
 from corellm.frontend.offline import Offline, as_batch, one_each
 from corellm.frontend.pooling_calls import PoolingCalls
+from corellm.frontend.replica_host import ReplicaHost
 from corellm.inputs import PromptType
 from corellm.metrics import Metric
 from corellm.outputs import RequestOutput
@@ -29,7 +32,7 @@ class LLM(PoolingCalls):
 
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
         assets = Assets(EngineArgs(model, tokenizer=tokenizer, **options))
-        self._host = EngineHost(assets)
+        self._host = _host_for(assets)
         self._front = Front(assets, self._host.facts)
         self._finalizer = weakref.finalize(self, self._host.close)
         self._offline = Offline(self._host, self._front)
@@ -105,7 +108,7 @@ class LLM(PoolingCalls):
 
     def reset_prefix_cache(self) -> bool:
         with self._offline.turn():
-            self._host.engine.scheduler.cache.forget()
+            self._host.reset_prefix_cache()
         return True
 
     def close(self) -> None:
@@ -124,7 +127,21 @@ class LLM(PoolingCalls):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in self._host.facts.plugin_methods:
             raise AttributeError(f"LLM has no attribute {name!r}")
-        return lambda *arguments, **keywords: self._host.call_plugin(name, arguments, keywords)
+
+        def method(*arguments: Any, **keywords: Any) -> Any:
+            return self._host.once(name, lambda: self._host.call_plugin(name, arguments, keywords))
+
+        return method
+
+
+def _host_for(assets: Assets) -> Any:
+    """An EngineHost, or what stands in for one where other processes take part."""
+    args = assets.args
+    if args.data_parallel_size > 1:
+        return ReplicaHost(args)
+    if args.distributed_executor_backend == "external_launcher":
+        return Follower(assets) if is_follower(args) else Leader(assets)
+    return EngineHost(assets)
 
 
 _GENERATE_KEYWORDS = list(LLM.generate.__annotations__)

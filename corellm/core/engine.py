@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +47,8 @@ class Engine:
     between_tokens: Histogram = field(
         default_factory=lambda: _latency_histogram("inter_token_latency")
     )
+    on_admit: Callable[[list[int]], None] | None = None
+    """Gets the ids of the requests that are about to start."""
     _in_flight: _InFlight | None = None
 
     def prepare(self, new: NewRequest) -> Request:
@@ -78,6 +81,8 @@ class Engine:
             if self._in_flight is None and not updates:
                 time.sleep(0.001)  # plugins are holding back all that waits
             return updates + self._commit()
+        if self.on_admit is not None and plan.admitted:
+            self.on_admit([request.id for request in plan.admitted])
         updates += self._run(plan)
         if not self.runner.settings.overlap:
             updates += self._commit()

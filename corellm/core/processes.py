@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from multiprocessing.connection import Connection
+from typing import Any
 
 from corellm import errors
 
@@ -48,11 +49,15 @@ def spawn(function: str) -> tuple["subprocess.Popen[bytes]", Connection]:
 
 def portable(error: BaseException, otherwise: type[Exception]) -> Exception:
     """An error that says the same, and is sure to survive pickling."""
-    if type(error).__name__ in errors.__all__ and type(error).__module__ == errors.__name__:
-        return type(error)(str(error))  # type: ignore[return-value]
-    if isinstance(error, ValueError):
-        return ValueError(str(error))
-    return otherwise(f"{type(error).__name__}: {error}")
+    kind: Any = type(error)
+    if kind.__name__ in errors.__all__ and kind.__module__ == errors.__name__:
+        copy = kind(str(error))
+    elif isinstance(error, ValueError):
+        copy = ValueError(str(error))
+    else:
+        copy = otherwise(f"{kind.__name__}: {error}")
+    copy.sequence = getattr(error, "sequence", None)  # the id of the request at fault
+    return copy
 
 
 def how_it_ended(status: int) -> str:

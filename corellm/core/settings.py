@@ -1,6 +1,7 @@
 """Turns the user's options and a checkpoint into the numbers that an engine runs on."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +55,11 @@ class Settings(EngineInfo):
 
 
 def resolve(
-    args: EngineArgs, checkpoint: Checkpoint, eos_token_ids: set[int], pooling: Pooling | None
+    args: EngineArgs,
+    checkpoint: Checkpoint,
+    eos_token_ids: set[int],
+    pooling: Pooling | None,
+    find_device: Callable[[str], torch.device],
 ) -> Settings:
     config = checkpoint.config
     if not isinstance(getattr(config, "vocab_size", None), int):
@@ -62,7 +67,7 @@ def resolve(
     if heads := getattr(config, "num_attention_heads", None):
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         check_heads(heads, kv_heads, args.tensor_parallel_size)
-    device = _device(args.device, args.tensor_parallel_size)
+    device = find_device(args.device)
     on_gpu = device.type == "cuda"
     length = _max_model_len(args.max_model_len, config)
     if pooling and pooling.trained_length and not args.max_model_len:
@@ -101,7 +106,8 @@ def resolve(
     )
 
 
-def _device(name: str, ranks: int) -> torch.device:
+def choose_device(name: str, ranks: int, asked_by: str = "") -> torch.device:
+    """The first of this machine's devices for `ranks`, by the `device` option."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', got {name!r}.")
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
@@ -111,8 +117,8 @@ def _device(name: str, ranks: int) -> torch.device:
     first = int(name.partition(":")[2] or current)
     if first + ranks > present:
         raise ValueError(
-            f"tensor_parallel_size={ranks} from cuda:{first} needs {first + ranks} GPUs, and torch "
-            f"sees {present}. Use fewer ranks, or device='cpu'."
+            f"{asked_by or f'tensor_parallel_size={ranks}'} from cuda:{first} needs "
+            f"{first + ranks} GPUs, and torch sees {present}. Use fewer ranks, or device='cpu'."
         )
     return torch.device("cuda", first)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from corellm._checkpoint import Checkpoint
+from corellm._checkpoint import Checkpoint, Weights
 from corellm.core.drafting import Drafting, Runtime
 from corellm.core.engine import Engine, PoolingEngine
 from corellm.core.handlers import Handlers
@@ -62,7 +62,8 @@ def start_engine(
             k: v for k, v in plugin_options.items() if plugins.option_owners.get(k) in extending
         }
         budget = MemoryBudget(settings)
-        assignment = Assignment(settings, model_class, files, extending, options, services.hub)
+        weights = Weights(checkpoint.name, files)
+        assignment = Assignment(settings, model_class, weights, extending, options, services.hub)
         runner = Runner(settings, workers.start(assignment), budget)
     with phase("weights"):
         runner.load(

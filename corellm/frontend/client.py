@@ -1,12 +1,14 @@
 """Starts requests on an engine that runs elsewhere, and streams their results to event loops."""
 
 import asyncio
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
+from corellm.cluster.external import serve_and_exit_if_follower
 from corellm.config import EngineArgs
 from corellm.core.request import NewRequest, Update
 from corellm.errors import EngineDeadError
@@ -15,6 +17,7 @@ from corellm.frontend.front import Front
 from corellm.frontend.host import EngineHost
 from corellm.frontend.loop import EngineLoop
 from corellm.frontend.remote import RemoteLoop
+from corellm.frontend.replicas import Replicas
 from corellm.frontend.results import Result
 from corellm.metrics import Metric
 
@@ -130,9 +133,13 @@ class EngineClient:
     def __init__(self, args: EngineArgs, separate_process: bool) -> None:
         self.routes: dict[int, tuple[Generation, int, Result]] = {}  # by sequence id
         self.death: EngineDeadError | None = None
-        self.engine: EngineLoop | RemoteLoop
-        if separate_process:
-            self.engine = RemoteLoop(args, self._on_updates, self._on_death)
+        self.engine: EngineLoop | RemoteLoop | Replicas
+        args._check()
+        serve_and_exit_if_follower(args)
+        if separate_process or args.data_parallel_size > 1:
+            _require_no_ray_here(args)
+            kind = Replicas if args.data_parallel_size > 1 else RemoteLoop
+            self.engine = kind(args, self._on_updates, self._on_death)
             try:
                 self.assets = Assets(args)
                 self.engine.wait_until_ready()
@@ -186,6 +193,15 @@ class EngineClient:
         self.death = death
         for generation in {route[0] for route in list(self.routes.values())}:
             post(generation.loop, generation.changed.set)
+
+
+def _require_no_ray_here(args: EngineArgs) -> None:
+    ray = sys.modules.get("ray")
+    if args.distributed_executor_backend == "ray" and ray and ray.is_initialized():
+        raise ValueError(
+            "A separate process cannot use this one's Ray connection and placement group. "
+            "Leave separate_process out."
+        )
 
 
 def post(loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> bool:

@@ -3,17 +3,18 @@
 import gc
 import logging
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from corellm.cluster import launcher_for
 from corellm.core import settings
 from corellm.core.engine import Engine, StepInterrupted
 from corellm.core.request import NewRequest, Request, Update
 from corellm.core.startup import start_engine
-from corellm.core.workers import Workers, threads_per_rank
+from corellm.core.workers import Workers
 from corellm.errors import EngineDeadError
 from corellm.frontend.assets import Assets
 from corellm.frontend.intake import EngineFacts
@@ -26,6 +27,8 @@ from corellm.sampling_params import SamplingParams
 
 logger = logging.getLogger("corellm")
 
+T = TypeVar("T")
+
 
 class EngineHost:
     def __init__(self, assets: Assets) -> None:
@@ -35,11 +38,16 @@ class EngineHost:
             if tokenizer is not None and tokenizer.hf.eos_token_id is not None:
                 ends.add(tokenizer.hf.eos_token_id)
             pooling = assets.recipe.pooling if assets.recipe else None
-            self.settings = resolved = settings.resolve(args, assets.checkpoint, ends, pooling)
-            unknown = tokenizer.unknown_ids(resolved.vocab_size) if tokenizer else []
+            launcher = launcher_for(args)
+            try:
+                resolved = settings.resolve(args, assets.checkpoint, ends, pooling, launcher.device)
+                unknown = tokenizer.unknown_ids(resolved.vocab_size) if tokenizer else []
+            except BaseException:
+                launcher.close()
+                raise
 
-        self._plugins, self._phases = assets.plugins, phase
-        self._services, self._workers = Services(assets.hub, tokenizer), Workers()
+        self.settings, self._plugins, self._phases = resolved, assets.plugins, phase
+        self._services, self._workers = Services(assets.hub, tokenizer), Workers(launcher)
         self._engine: Engine | None = None
         self._death = "The engine was closed."
         try:
@@ -87,18 +95,19 @@ class EngineHost:
             stack.enter_context(torch.no_grad())
             if self.settings.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.settings.device))
-            elif self.settings.tensor_parallel_size > 1:  # the ranks share this machine's cores
+            elif self.settings.tensor_parallel_size > 1:
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
-                torch.set_num_threads(threads_per_rank(self.settings.tensor_parallel_size))
+                torch.set_num_threads(self._workers.launcher.threads)
             yield
 
-    def prepare(self, requests: Iterable[NewRequest]) -> list[Request]:
+    def prepare(self, requests: Sequence[NewRequest]) -> list[Request]:
         """Let the plugins see some requests, on any thread. Then `add` or `discard` the result."""
         prepared: list[Request] = []
         try:
             for request in requests:
                 prepared.append(self.engine.prepare(request))
-        except BaseException:
+        except BaseException as error:
+            error.sequence = requests[len(prepared)].id  # type: ignore[attr-defined]
             self.discard(prepared)
             raise
         return prepared
@@ -178,6 +187,13 @@ class EngineHost:
         for phase, seconds in self._phases.items():
             found.append(Gauge("corellm:startup_seconds", seconds, labels={"phase": phase}))
         return found + [metric for collect in self._services.metrics for metric in collect()]
+
+    def reset_prefix_cache(self) -> None:
+        self.engine.scheduler.cache.forget()
+
+    def once(self, subject: object, work: Callable[[], T]) -> T:
+        """Return `work()`. Where every rank runs the user's program, rank 0 does it for all."""
+        return work()
 
     def call_plugin(self, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         _ = self.engine

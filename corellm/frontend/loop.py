@@ -51,7 +51,7 @@ class EngineLoop:
         return checkers
 
     def reset_prefix_cache(self) -> None:
-        self._inbox.put(self._host.engine.scheduler.cache.forget)
+        self._inbox.put(self._host.reset_prefix_cache)
 
     def abort(self, ids: Sequence[int]) -> None:
         self._inbox.put(partial(self._abort, ids))

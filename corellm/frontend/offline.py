@@ -44,39 +44,58 @@ class Offline:
     ) -> list[Any]:
         """Return an output for each of `batch`. If any is bad, none runs."""
         columns = {name: one_each(name, value, len(batch)) for name, value in keywords.items()}
+
+        def work() -> list[Any]:
+            results, requests = self._open(batch, params, columns, read)
+            self._drive(results, requests, Progress(len(results), bar))
+            return [output for result in results if (output := result.take()) is not None]
+
+        with self.turn():
+            return self._host.once(batch, work)
+
+    def _open(
+        self,
+        batch: Sequence[Any],
+        params: Sequence[Any],
+        columns: Mapping[str, Sequence[Any]],
+        read: Callable[[Any], Any],
+    ) -> tuple[list[Result], list[Any]]:
         host, front, final = self._host, self._front, RequestOutputKind.FINAL_ONLY
         results: list[Result] = []
         requests: list[Any] = []
-        with self.turn():
-            host.check_workers()
-            try:
-                for position, item in enumerate(batch):
-                    own = {k: v[position] for k, v in columns.items() if v[position] is not None}
-                    name, seed = str(next(self._numbers)), front.intake.next_seed()
-                    result, new = front.open(name, read(item), params[position], own, seed, final)
-                    requests += host.prepare(new)
-                    results.append(result)
-            except BaseException as error:
-                host.discard(requests)
-                if isinstance(error, ValueError):
-                    raise _at_position(len(results), error) from error.__cause__
-                raise
-            self._drive(results, requests, Progress(len(results), bar))
-        return [output for result in results if (output := result.take()) is not None]
+        host.check_workers()
+        try:
+            for position, item in enumerate(batch):
+                own = {k: v[position] for k, v in columns.items() if v[position] is not None}
+                name, seed = str(next(self._numbers)), front.intake.next_seed()
+                result, new = front.open(name, read(item), params[position], own, seed, final)
+                requests += host.prepare(new)
+                results.append(result)
+        except BaseException as error:
+            host.discard(requests)
+            if isinstance(error, ValueError):
+                raise _at_position(len(results), error) from error.__cause__
+            raise
+        return results, requests
 
     def _drive(self, results: list[Result], requests: list[Any], progress: Progress) -> None:
         host = self._host
         running = {sequence: result for result in results for sequence in result.unfinished}
-        checkers = {request.id: host.checkers(request) for request in requests}
         with interrupts_between_steps() as allow_interrupt:
             try:
-                host.add(requests)
+                try:
+                    host.add(requests)
+                except ValueError as error:  # from a replica's plugins
+                    position = results.index(running[error.sequence])  # type: ignore[attr-defined]
+                    raise _at_position(position, error) from None
+                checkers = {request.id: host.checkers(request) for request in requests}
                 requests.clear()  # so that each is freed as it ends
                 while running:
                     allow_interrupt()
                     ended, finished = [], 0
                     for update in host.step():
-                        result = running[update.id]
+                        if (result := running.get(update.id)) is None:
+                            continue
                         progress.output_tokens += len(update.token_ids)
                         if result.first_token_at is None:
                             progress.input_tokens += len(result.prompt.token_ids)

@@ -1,7 +1,7 @@
 """An EngineLoop in a child process, so that text and HTTP never take its interpreter lock.
 
 The parent sends (number, method, arguments). The child sends ("reply", number, value or error),
-("updates", ...) after each step, and ("death", error) last.
+("admitted", ids) before a step if asked to, ("updates", ...) after each, and ("death", error) last.
 """
 
 import itertools
@@ -14,6 +14,8 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
+
+import torch
 
 from corellm.config import EngineArgs
 from corellm.core import pickling
@@ -36,10 +38,12 @@ class RemoteLoop:
         args: EngineArgs,
         on_updates: Callable[[list[Update]], None],
         on_death: Callable[[EngineDeadError], None],
+        on_admit: Callable[[list[int]], None] | None = None,
+        threads: int | None = None,
     ) -> None:
         """Start the child, which loads while the caller does. Then call `wait_until_ready`."""
-        self._on_updates, self._on_death = on_updates, on_death
-        greeting = pickling.dumps((args, logger.getEffectiveLevel()))
+        self._on_updates, self._on_death, self._on_admit = on_updates, on_death, on_admit
+        greeting = pickling.dumps((args, logger.getEffectiveLevel(), bool(on_admit), threads))
         self._process, self._connection = spawn(f"{__name__}:serve")
         self._pending: dict[int, Future[Any]] = {}
         self._numbers, self._lock = itertools.count(), threading.Lock()
@@ -93,6 +97,8 @@ class RemoteLoop:
             while (message := self._connection.recv())[0] != "death":
                 if message[0] == "updates":
                     self._on_updates([Update(*fields) for fields in message[1]])
+                elif message[0] == "admitted" and self._on_admit:
+                    self._on_admit(message[1])
                 elif isinstance(message[2], Exception):
                     self._pending.pop(message[1]).set_exception(message[2])
                 else:
@@ -130,13 +136,16 @@ def serve(connection: Connection) -> None:
             send("reply", number, portable(error, PluginError))
 
     try:
-        args, level = connection.recv()
+        args, level, tells_admissions, threads = connection.recv()
+        if threads:
+            torch.set_num_threads(threads)
         logging.basicConfig(format="%(levelname)s: %(message)s")
         logger.setLevel(level)
         host = EngineHost(Assets(args))
     except Exception as error:
         connection.send(portable(error, EngineDeadError))
         return
+    host.engine.on_admit = partial(send, "admitted") if tells_admissions else None
     connection.send(host.facts)
     loop = EngineLoop(host, send_updates, lambda death: send("death", EngineDeadError(str(death))))
     with suppress(EOFError, OSError):

@@ -110,8 +110,8 @@ class Kernels:
         for count, run in groupby(batch.counts.tolist()):  # neighbours of one length go together
             tokens = slice(first, first := first + count * len(list(run)))
             texts = qkv[tokens].unflatten(0, (-1, count)).transpose(1, 2)
-            parts = texts.split([heads, kv_heads, kv_heads], dim=1)
-            result = F.scaled_dot_product_attention(*parts, scale=scale, enable_gqa=True)
+            q, k, v = texts.split([heads, kv_heads, kv_heads], dim=1)
+            result = F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True)
             out[tokens] = result.transpose(1, 2).flatten(0, 1)
         return out
 

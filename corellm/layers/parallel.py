@@ -43,15 +43,14 @@ class Group:
         return shares.transpose(0, 1).flatten(1)[:, :total]
 
 
-def connect(rendezvous: str, rank: int, size: int, device: torch.device) -> Any:
-    """Return a backend for `Group`. Ranks meet through a file, so no port is fixed."""
-    store = dist.FileStore(rendezvous, size)
+def connect(store: dist.Store, rank: int, size: int, device: torch.device, address: str) -> Any:
+    """Return a backend for `Group`, on which the other ranks reach this one at `address`."""
     store.set_timeout(timedelta(seconds=60))
     if device.type == "cuda":
         nccl = dist.ProcessGroupNCCL.Options()
         nccl._timeout = _TIMEOUT
         return dist.ProcessGroupNCCL(store, rank, size, nccl)
     gloo = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    gloo._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    gloo._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
     gloo._timeout = _TIMEOUT
     return dist.ProcessGroupGloo(store, rank, size, gloo)

@@ -14,6 +14,7 @@ from typing import Any
 import uvicorn
 
 from corellm.async_llm import AsyncLLM
+from corellm.cluster.external import serve_and_exit_if_follower
 from corellm.config import EngineArgs
 from corellm.plugins.discovery import PluginSet
 from corellm.server.app import build_app
@@ -28,6 +29,7 @@ def run(
 ) -> int:
     Parsers(options, plugins)  # mistakes come out before the model loads
     _check_certificates(options)
+    serve_and_exit_if_follower(args)
     # uvicorn drains on these, and then raises them again for the handler that it found.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with _bind(options) as listener, AsyncLLM(args, separate_process=True) as llm:

@@ -20,7 +20,7 @@ import torch
 import transformers
 
 from corellm._options import check_value
-from corellm.core.settings import _device
+from corellm.core.settings import choose_device
 from corellm.errors import PluginError
 from corellm.layers import Encoder
 from corellm.plugins.discovery import PluginSet
@@ -101,7 +101,7 @@ def run_checks(
     check_value("tolerance", tolerance, float, minimum=0)
     # The other installed plugins stay out, so that none can clash with this one.
     others = [point.name for point in entry_points(group="corellm") if point.name != plugin]
-    options = {"device": str(_device(str(device), 1)), "disable_plugins": others}
+    options = {"device": str(choose_device(str(device), 1)), "disable_plugins": others}
     checks = _chosen("checks", checks, CHECKS)
     loaded = PluginSet([plugin], others)
     is_fallback = bool(loaded.implementing("corellm_fallback_model"))

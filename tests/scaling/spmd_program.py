@@ -1,0 +1,30 @@
+"""Every rank runs this. It writes what it saw to FOLDER/RANK.json."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from corellm import LLM, SamplingParams
+
+model, folder = sys.argv[1:]
+rank = int(os.environ.get("RANK") or os.environ["PMI_RANK"])
+options = {"device": "cpu", "tensor_parallel_size": 2, "enable_lora": True}
+options["distributed_executor_backend"] = "external_launcher"
+params, seen = SamplingParams(seed=3, max_tokens=8), {}
+
+
+def error_of(call):
+    try:
+        call()
+    except ValueError as error:
+        return str(error)
+
+
+with LLM(model, **options) as llm:
+    seen["bad"] = error_of(lambda: llm.generate(["a", ""], params, False))
+    seen["differs"] = error_of(lambda: llm.generate(f"shard {rank}", params, False))
+    seen["adapters"] = sorted(llm.list_loras())
+llm = LLM(model, **options)  # a second engine, which is left for the exit to close
+seen["tokens"] = [r.outputs[0].token_ids for r in llm.generate(["One", "Two"], params, False)]
+Path(folder, f"{rank}.json").write_text(json.dumps(seen))

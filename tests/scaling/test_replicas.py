@@ -1,0 +1,127 @@
+"""Data parallelism, with real processes."""
+
+import os
+import signal
+import time
+
+import peft
+import psutil
+import pytest
+import torch
+
+from corellm import LLM, EngineArgs, LoRARequest, SamplingParams, StructuredOutputsParams
+from corellm.errors import EngineDeadError
+from corellm.testing import metric, reference_model
+
+OPTIONS = {"device": "cpu", "max_num_seqs": 2, "enable_lora": True, "seed": 1}
+
+
+def by_engine(llm, name):
+    return [m.value for m in llm.get_metrics() if m.name == f"corellm:{name}"]
+
+
+def tokens(results):
+    return [[output.token_ids for output in result.outputs] for result in results]
+
+
+@pytest.fixture(scope="module")
+def adapter(tiny, tmp_path_factory):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    folder = tmp_path_factory.mktemp("adapter")
+    peft.get_peft_model(reference_model(tiny), config).save_pretrained(folder)
+    return LoRARequest("a", 1, str(folder))
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    """The last test kills its replicas."""
+    others = psutil.Process().children()
+    with LLM(tiny, data_parallel_size=2, **OPTIONS) as made:
+        yield made
+    assert psutil.Process().children() == others
+
+
+def test_results_are_a_single_engines_in_order(llm, cpu_llm, adapter, random_prompts):
+    prompts = random_prompts(*range(5, 65, 5))
+    choice = StructuredOutputsParams(choice=["yes", "no"])
+    params = [
+        SamplingParams(n=2, max_tokens=9),
+        SamplingParams(temperature=0, stop=["a", "b", "c", "d"]),
+        SamplingParams(structured_outputs=choice),
+    ] * 4
+    adapters = [None, adapter] * 6
+    expected = cpu_llm(**OPTIONS).generate(prompts, params, False, lora_request=adapters)
+    results = llm.generate(prompts, params, False, lora_request=adapters)
+    assert tokens(results) == tokens(expected)
+    assert [r.outputs[0].text for r in results] == [r.outputs[0].text for r in expected]
+    assert all(by_engine(llm, "generation_tokens"))
+    assert llm.list_loras() == {1}
+    assert llm.remove_lora(1) and llm.list_loras() == set()
+
+
+def test_a_conversation_returns_to_its_cache(llm, random_prompts):
+    documents, params = random_prompts(*[200] * 3, seed=5), SamplingParams(max_tokens=1)
+    llm.generate(documents, params, False)
+    results = llm.generate([document + [7] for document in documents], params, False)
+    assert [result.num_cached_tokens for result in results] == [192] * 3
+    llm.reset_prefix_cache()
+    assert not any(r.num_cached_tokens for r in llm.generate(documents, params, False))
+
+
+def test_a_request_that_a_replica_refuses_is_named(llm):
+    adapters = [None, None, None, LoRARequest("gone", 2, "/no/such/adapter")]
+    params = SamplingParams(max_tokens=400, ignore_eos=True)
+    with pytest.raises(ValueError, match="Request 3: LoRA adapter 'gone'"):
+        llm.generate(["a", "b", "c", "d"], params, False, lora_request=adapters)
+    assert len(llm.generate(["a", "b"], use_tqdm=False)) == 2
+    assert metric(llm, "num_requests_running") + metric(llm, "num_requests_waiting") == 0
+
+
+def test_an_idle_replica_takes_over_a_queue(llm, tmp_path):
+    def wait_for_the_rest(ids, logits):
+        while len(os.listdir(tmp_path)) < 10:  # more than the other replica was given
+            time.sleep(0.01)
+        return logits
+
+    def slowly(name):
+        def note(ids, logits):
+            time.sleep(0.1)
+            (tmp_path / name).write_text(str(os.getpid()))
+            return logits
+
+        return SamplingParams(max_tokens=1, logits_processors=[note])
+
+    stuck = SamplingParams(max_tokens=1, logits_processors=[wait_for_the_rest])
+    params = [stuck] + [slowly(str(n)) for n in range(15)]
+    assert not any(result.error for result in llm.generate(["a"] * 16, params, False))
+    assert len(os.listdir(tmp_path)) == 15
+
+
+def test_a_dead_replicas_queue_moves_and_the_last_death_is_an_error(llm, cpu_llm, random_prompts):
+    def kill(ids, logits):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    prompts, greedy = random_prompts(*[9] * 12), SamplingParams(temperature=0, max_tokens=5)
+    deadly = SamplingParams(logits_processors=[kill])
+    results = llm.generate(prompts, [deadly] + [greedy] * 11, False)
+    failed = [position for position, result in enumerate(results) if result.error]
+    assert failed == [0, 2]  # the two that were running there
+    assert "died" in results[0].error and "signal 9" in results[0].error
+    expected = tokens(cpu_llm().generate(prompts, greedy, False))
+    assert all(tokens(results)[n] == expected[n] for n in range(12) if n not in failed)
+    assert metric(llm, "replicas_alive") == 1
+    assert tokens(llm.generate(prompts, greedy, False)) == expected
+
+    for params in (deadly, greedy):
+        with pytest.raises(EngineDeadError, match="signal 9"):
+            llm.generate("a", params, False)
+
+
+def test_refusals(tiny):
+    with pytest.raises(ValueError, match="on this machine"):
+        EngineArgs(tiny, data_parallel_size=2, distributed_executor_backend="ray")
+    with pytest.raises(ValueError, match="data_parallel_size=64 with .* needs 128 GPUs"):
+        LLM(tiny, device="cuda", data_parallel_size=64, tensor_parallel_size=2)
+    with pytest.raises(ValueError, match="RANK and WORLD_SIZE are not set"):
+        LLM(tiny, distributed_executor_backend="external_launcher")
