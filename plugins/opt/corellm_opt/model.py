@@ -79,8 +79,9 @@ class Decoder(nn.Module):
 class OPTForCausalLM(CausalLM):
     def __init__(self, context: LayerContext, config: Any) -> None:
         super().__init__(context, config)
-        self.model: Any = nn.ModuleDict({"decoder": Decoder(context, config)})
-        tied = self.model.decoder.embed_tokens if config.tie_word_embeddings else None
+        decoder = Decoder(context, config)
+        self.model: Any = nn.ModuleDict({"decoder": decoder})
+        tied = decoder.embed_tokens if config.tie_word_embeddings else None
         width = config.word_embed_proj_dim
         self.lm_head = OutputHead(context, width, config.vocab_size, tied_to=tied)
 
