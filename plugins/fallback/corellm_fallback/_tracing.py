@@ -66,8 +66,8 @@ def trace(twin: Twin, max_model_len: int) -> Trace:
     modules = dict(twin.body.named_modules())
     for name, module in modules.items():
         if isinstance(module, _MIXERS):
-            raise Refusal(f"its {name} is a {type(module).__name__}, which mixes tokens outside "
-                          "attention")  # fmt: skip
+            kind = type(module).__name__
+            raise Refusal(f"its {name} is a {kind}, which mixes tokens outside attention")
     linears = {name: module for name, module in modules.items() if type(module) is nn.Linear}
     hooks = [
         linear.register_forward_pre_hook(lambda m, args: rows[m].add(args[0].shape[:-1].numel()))
@@ -87,7 +87,7 @@ def trace(twin: Twin, max_model_len: int) -> Trace:
 
 def _check_call(call: Call) -> None:
     for name, value in call.keywords.items():
-        unset = value is None or (isinstance(value, bool | float) and not value)
+        unset = value is None or value is False or (name == "dropout" and value == 0)
         if not unset and name not in _HARMLESS:
             feature = _FEATURES.get(name, f"takes an argument that corellm does not know, {name!r}")
             raise Refusal(f"its attention {feature}")

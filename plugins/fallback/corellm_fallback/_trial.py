@@ -21,10 +21,11 @@ _STEPS = (
 )
 """Each step's chunks, by text."""
 _STRANGER = 2  # a third text, of which only a token at the last position is run
-_WAITING = frozenset(
-    "item tolist numpy cpu __bool__ __int__ __float__ __index__ nonzero argwhere masked_select "
-    "unique unique_consecutive bincount equal tensor".split()
-)
+_WAITING = {
+    *("item", "tolist", "numpy", "cpu", "equal", "__bool__", "__int__", "__float__", "__index__"),
+    *("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"),
+    "tensor",  # a copy from the host
+}
 
 
 def check(twin: Twin, trace: Trace, max_model_len: int) -> str | None:
@@ -46,7 +47,7 @@ def check(twin: Twin, trace: Trace, max_model_len: int) -> str | None:
 
 def _in_steps(twin: Twin, trace: Trace, far: int, watcher: "_Watcher") -> Tensor:
     """The logits of both texts, with a token at position `far` beside them in the first step."""
-    cache: dict[tuple[int, int], list[Call]] = defaultdict(list)
+    cache: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
     hidden: dict[int, list[Tensor]] = defaultdict(list)
     for step, chunks in enumerate(_STEPS):
         ids = {text: twin.texts[text, chunk] for text, chunk in chunks.items()}

@@ -90,8 +90,8 @@ def dense_attention(
     place = torch.ones(len(keys)).cumsum(dim=0)  # a trial tampers with arange
     distance = place[-len(query) :, None] - place
     visible = (distance >= 0) & (distance < (window or len(keys)))
-    parts = (x.double().transpose(0, 1)[None] for x in (query, keys, values))
-    mixed = F.scaled_dot_product_attention(*parts, visible, scale=scale, enable_gqa=True)  # type: ignore[call-arg,misc,arg-type]
+    q, k, v = (x.double().transpose(0, 1)[None] for x in (query, keys, values))
+    mixed = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
     return mixed[0].transpose(0, 1).to(values.dtype).contiguous()
 
 

@@ -13,7 +13,7 @@ _STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 
 
 
 class Layout:
-    """Follows transformers' renamings, and its stacking of experts' matrices. It refuses the rest."""
+    """Follows transformers' renamings and its stacking of experts, and refuses all else."""
 
     def __init__(self, model: Any, head: str) -> None:
         self._head = re.compile(rf"^{head}\.")
@@ -50,8 +50,6 @@ def _sources(rule: Any, name: str) -> list[str]:
         re.sub(r"[\\^$]", "", pattern) for pattern in (*rule.target_patterns, *rule.source_patterns)
     )
     if steps not in _STACKING or not name.endswith(target):
-        raise Refusal(
-            f"transformers converts its {name} on loading ({', '.join(kind for kind, _ in steps)}), "
-            "which is not supported"
-        )
+        kinds = ", ".join(kind for kind, _ in steps)
+        raise Refusal(f"transformers converts its {name} on loading ({kinds}): not supported")
     return [name.removesuffix(target) + source for source in sources]
