@@ -440,12 +440,13 @@ def test_where_and_how_fast_it_runs_may_change(batch, tiny):
     assert batch(*FLAGS).status == 0
     os.rename("in.jsonl", "moved.jsonl")
     flags = [
-        *("--data-parallel-size=2", "--tensor-parallel-size=2", "--device=cuda"),
-        *("--distributed-executor-backend=ray", "--gpu-memory-utilization=0.5"),
+        *("--tensor-parallel-size=2", "--device=cuda", "--gpu-memory-utilization=0.5"),
         *("--kv-cache-memory-bytes=99999", "--max-num-seqs=3", "--no-progress"),
     ]
-    ran = batch(*FLAGS, *flags, source="moved.jsonl", model=shutil.copytree(tiny, "moved"))
-    assert ran.status == 0 and "(5 from an earlier run)" in ran.said
+    moved = shutil.copytree(tiny, "moved")
+    for spread in ("--data-parallel-size=2", "--distributed-executor-backend=ray"):
+        ran = batch(*FLAGS, *flags, spread, source="moved.jsonl", model=moved)
+        assert ran.status == 0 and "(5 from an earlier run)" in ran.said
 
 
 def test_under_a_launcher_the_other_ranks_touch_no_file(batch, monkeypatch):

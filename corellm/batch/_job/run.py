@@ -30,8 +30,9 @@ def run(job: Job) -> int:
     """Return the exit status."""
     # A launcher runs this command on every rank, and only rank 0 gets past the engine's start.
     # So there the engine comes first, and the other ranks touch none of the job's files.
+    launched = job.engine.distributed_executor_backend == "external_launcher"
     try:
-        with _load(job) if _is_launched(job) else nullcontext() as llm:
+        with _load(job) if launched else nullcontext() as llm:
             task = _Run(job, llm)
             with task.store:
                 return task.complete()
@@ -51,11 +52,7 @@ def _load(job: Job) -> "AsyncLLM":
     Parsers(job.server, job.plugins)
     # A GPU's steps must not wait for this process's lock. A CPU's would gain no core by it.
     on_gpu = job.engine.device != "cpu" and torch.cuda.is_available()
-    return AsyncLLM(job.engine, separate_process=on_gpu and not _is_launched(job))
-
-
-def _is_launched(job: Job) -> bool:
-    return getattr(job.engine, "distributed_executor_backend", None) == "external_launcher"
+    return AsyncLLM(job.engine, separate_process=on_gpu)
 
 
 class _Run:
