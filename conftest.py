@@ -1,5 +1,6 @@
 """Fixtures for corellm's tests and its plugins' alike."""
 
+import gc
 import os
 
 import pytest
@@ -16,10 +17,15 @@ transformers.utils.logging.disable_progress_bar()
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # each engine collects garbage as it closes, and need not scan the libraries
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports leaks as Python exits
 
 
 @pytest.fixture(scope="session")

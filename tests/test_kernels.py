@@ -146,6 +146,15 @@ def test_attention(dtype, requests, heads, kv_heads, dim, block_size, window):
         assert_close(tuned.attend(query, cache, batch, 0.2, window), expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 32), (4, 2, 24)])
+def test_bidirectional_attention(dtype, heads, kv_heads, dim):
+    batch, _, _ = paged_batch([(0, 1), (0, 70), (0, 5), (0, 5), (0, 32)], 16)
+    qkv = normal(len(batch.slots), heads + 2 * kv_heads, dim, dtype=dtype)
+    expected = reference.attend_packed(qkv.float(), kv_heads, batch, 0.2)
+    assert_close(tuned.attend_packed(qkv, kv_heads, batch, 0.2), expected)
+
+
 def sample_both(logits, temperature, top_p):
     rows = len(logits)
     settings = (torch.tensor(v, device=DEVICE).float() for v in (temperature, top_p))

@@ -99,9 +99,8 @@ class PoolingIntake:
             if prompt.text is not None and not prompt.token_ids:
                 given = Texts((prompt.text,), cache_salt=prompt.cache_salt)
         if isinstance(given, Texts):
-            texts = [text.lower() if self.recipe.lower_case else text for text in given.texts]
-            tokenizer = self._intake.tokenizer("A text")
-            ids, pair_start = tokenizer.encode_within(texts, keep, given.add_special_tokens)
+            tokenizer, special = self._intake.tokenizer("A text"), given.add_special_tokens
+            ids, pair_start = self.recipe.framing.encode(tokenizer, given.texts, keep, special)
             prompt = Prompt(None, ids, given.cache_salt)
         prompt = replace(prompt, token_ids=prompt.token_ids[:keep])
         if not prompt.token_ids:

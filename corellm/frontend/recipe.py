@@ -19,6 +19,7 @@ from corellm._options import unknown_argument
 from corellm.config import EngineArgs, PoolerConfig
 from corellm.core.settings import Pooling
 from corellm.errors import ModelLoadError
+from corellm.frontend.framing import Framing
 from corellm.layers import Encoder
 
 _METHODS = ("cls", "lasttoken", "mean", "max", "mean_sqrt_len_tokens", "weightedmean")
@@ -45,7 +46,7 @@ class Recipe:
     width: int | None = None
     """What the last of those steps gives."""
     normalizes: bool = True
-    lower_case: bool = False
+    framing: Framing = field(default_factory=Framing)
 
 
 def find_recipe(
@@ -117,10 +118,12 @@ def _add_module(recipe: Recipe, checkpoint: Checkpoint, kind: str, path: str) ->
         settings = checkpoint.optional("sentence_bert_config.json")
         stated = checkpoint.optional("tokenizer_config.json").get("model_max_length")
         recipe.pooling.trained_length = settings.get("max_seq_length") or stated
-        recipe.lower_case, recipe.normalizes = bool(settings.get("do_lower_case")), False
+        recipe.framing, recipe.normalizes = Framing.read(checkpoint), False
     elif kind == "Pooling":
         settings = read_json(checkpoint.folder / path / "config.json")
         flags = [name[13:] for name, on in settings.items() if name[:13] == "pooling_mode_" and on]
+        if recipe.framing.prompt and not settings.get("include_prompt", True):
+            raise ModelLoadError(f"{checkpoint.name} pools without its prompt: unsupported.")
         modes = settings.get("pooling_mode") or flags
         recipe.pooling.method = _method(modes if isinstance(modes, str) else " and ".join(modes))
     elif kind == "Normalize":
