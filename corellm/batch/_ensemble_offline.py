@@ -100,8 +100,8 @@ class Offline(EngineActor):
         """None, or the error that stopped the engine or kept it from starting."""
         if self._is_async:
             await self._llm.check_health()
-        else:
-            _ = self._llm._host.engine
+        else:  # even an empty batch checks the engine and its workers
+            await asyncio.wrap_future(self._thread.submit(self._llm.generate, [], None, False))
 
     async def _answer(
         self, prompts: Sequence[Any], sampling_params: Any, keywords: dict[str, Any]

@@ -26,13 +26,13 @@ class GroupActor:
     def __init__(self, config: EngineProcessorConfig, placement: Placement) -> None:
         strategy = (config.placement_group_config or {}).get("strategy") or "PACK"
         group = placement_group(placement.bundles, strategy)
-        # The host is rank 0, so it needs a GPU of its own. The engine places the other ranks.
+        # The host is rank 0, so it takes its share of a bundle. The engine places the rest.
         gpus = [min(1, bundle.get("GPU", 0)) for bundle in placement.bundles]
         home = next((index for index, share in enumerate(gpus) if share), 0)
         try:
             self._token = ray.put(bytes(_TOKEN_BYTES))
             host = ray.remote(_Host).options(
-                num_cpus=0,
+                num_cpus=placement.bundles[home].get("CPU", 0),
                 num_gpus=gpus[home],
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, home, True),
                 lifetime="detached",
