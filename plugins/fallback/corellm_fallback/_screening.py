@@ -33,7 +33,7 @@ def _unknown_code(architecture: str, config: Any) -> str | None:
             return "it is an encoder-decoder, and cross-attention is not supported"
         others = {"vision_config", "audio_config", "text_config"} & config.sub_configs.keys()
         if others:
-            return f"it is a multimodal wrapper (it has a {min(others)}), and only text is run"
+            return f"it is a multimodal wrapper (with {min(others)}), and only text is run"
         if kind not in _ARCHITECTURES[0]:
             return f"transformers has no causal language model of type {kind!r}"
         if any(names.get(kind) == architecture for names in _ARCHITECTURES):

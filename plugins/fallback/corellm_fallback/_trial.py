@@ -59,8 +59,11 @@ def _in_steps(twin: Twin, trace: Trace, far: int, watcher: "_Watcher") -> Tensor
         attend = _Cached(trace, cache, counts)
         inputs = torch.cat([*ids.values()]), torch.cat(positions)
         watcher.tokens = sum(counts.values())
-        with watcher:
-            states = twin.run(attend, *inputs).last_hidden_state[0]
+        try:
+            with watcher:
+                states = twin.run(attend, *inputs).last_hidden_state[0]
+        except IndexError as error:  # what the watcher's counting does to a table of positions
+            raise Refusal(f"it does not take its positions from position_ids ({error})") from error
         if attend.calls != len(trace.attention):
             raise Refusal("its number of attention calls changes from one pass to the next")
         for text, part in zip(counts, states.split([*counts.values()]), strict=True):

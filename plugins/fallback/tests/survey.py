@@ -9,6 +9,7 @@ load are run, on each type's default config: they need no weights. CI does not r
 import argparse
 import logging
 import random
+import re
 import sys
 import tempfile
 import time
@@ -77,6 +78,8 @@ def build(folder, kind):
         try:
             defaults = transformers.AutoConfig.for_model(kind).to_dict()
             settings = {k: v for k, v in SMALLER.items() if defaults.get(k) is not None} | variant
+            if "qk_nope_head_dim" in settings:  # latent attention has a key for each head
+                settings["num_key_value_heads"] = 4
             config = transformers.AutoConfig.for_model(kind, **_SMALL | settings)
             with torch.device("meta"):
                 size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
@@ -102,7 +105,8 @@ def run_tiny(kind, args):
             results = llm.generate(prompts, params, use_tqdm=False)
     # Half precision can send a token to another expert, so it is only shown to run.
     tolerance = 1e-3 if args.dtype == "float32" else float("inf")
-    return "matches", f"{assert_matches(reference, results, tolerance=tolerance):.1e}"
+    worst = assert_matches(reference, results, tolerance=tolerance)
+    return "matches" if args.dtype == "float32" else "runs", f"{worst:.1e}"
 
 
 def run_full_size(kind, args):
@@ -124,7 +128,7 @@ def outcome(kind, args):
     except NotBuilt as error:
         return "not built", error
     except (ModelLoadError, Refusal) as error:
-        return "refused", str(error).rpartition("cannot run")[2].partition(": ")[2] or error
+        return "refused", re.sub(r".*cannot run \w+: ", "", str(error))
     except AssertionError as error:
         return "WRONG", error
     except Exception as error:
