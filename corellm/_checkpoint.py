@@ -131,7 +131,9 @@ class Checkpoint:
         known = kind in transformers.CONFIG_MAPPING
         config_type = transformers.CONFIG_MAPPING[kind] if known else transformers.PreTrainedConfig
         try:
-            config = config_type.from_dict(json.loads(json.dumps(self._settings)))
+            config = config_type.from_dict(
+                json.loads(json.dumps(self._settings), object_hook=_float)
+            )
         except Exception as error:
             raise ModelLoadError(f"{self.folder / 'config.json'} is not valid: {error}") from error
         base = (getattr(config, "rope_parameters", None) or {}).get("rope_theta")
@@ -174,6 +176,11 @@ class Checkpoint:
                 "weights are in another format, save them as safetensors."
             )
         return [folder / name for name in names]
+
+
+def _float(value: dict[str, Any]) -> Any:
+    """transformers writes an infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _override(settings: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class Sampler:
     ) -> None:
         """`unknown_ids`, in order, are those that the tokenizer lacks, and are never sampled."""
         self._device, self._vocab_size = settings.device, settings.vocab_size
-        self._kernels = kernels_for(settings.device)
+        self._kernels = kernels_for(settings.device, settings.dtype)
         self._by_slot = np.zeros(settings.max_num_seqs, _SETTINGS)
         # Masks come after all that could lift one.
         self._processors: dict[str, LogitsProcessor] = {

@@ -53,6 +53,21 @@ class Batch:
         return upload(np.append(0, np.cumsum(self.counts)), self.slots.device)
 
     @cached_property
+    def _num_tokens(self) -> int:
+        """Without the padding."""
+        return int(self.counts.sum())
+
+    @cached_property
+    def _longest(self) -> int:
+        """The length of the longest sequence. Waits for the device."""
+        return int(self.positions.max()) + 1
+
+    @cached_property
+    def _packed(self) -> list[Tensor]:
+        """`cache_index`, `positions` and `slots`, sure to be contiguous and int64."""
+        return [x.long().contiguous() for x in (self.cache_index, self.positions, self.slots)]
+
+    @cached_property
     def spans(self) -> list[tuple[slice, Tensor]]:
         """Each request's tokens, and the cache index of all its keys. Waits for the device."""
         spans, first = [], 0

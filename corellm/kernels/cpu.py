@@ -9,7 +9,7 @@ _HANDFUL, _SLICE = 7, 8
 
 
 def _has_few_rows(x: Tensor) -> bool:
-    return x.dtype == torch.float32 and 1 < x.shape[0] <= 128
+    return x.dtype == torch.float32 and x.ndim == 2 and 1 < x.shape[0] <= 128
 
 
 class CpuKernels(Kernels):

@@ -22,6 +22,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
 }
 
+Gain = tuple[Tensor, float]
+"""An RMS norm's weight and epsilon."""
+
 
 @dataclass(frozen=True)
 class HeadNorms:
@@ -43,6 +46,13 @@ class Kernels:
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
+
+    def project(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, norm: Gain | None, gate: str | None
+    ) -> Tensor:
+        """`linear`, after `rms_norm` if there is a `norm`, and before any `gate`."""
+        y = self.linear(x if norm is None else self.rms_norm(x, *norm), weight, bias)
+        return y if gate is None else self.gate(y, gate)
 
     def add_product(self, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """Add `x @ weight.T` to `residual`, in place."""

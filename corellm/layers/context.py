@@ -21,7 +21,7 @@ class LayerContext:
 
     @cached_property
     def _kernels(self) -> Kernels:
-        return kernels_for(self.device)
+        return kernels_for(self.device, self.dtype)
 
     def parameter(self, *shape: int) -> nn.Parameter:
         """An uninitialized parameter, which the checkpoint must fill."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from corellm.errors import ModelLoadError
 from corellm.kernels.reference import ACTIVATIONS
 from corellm.layers.context import LayerContext
+from corellm.layers.norm import RMSNorm
 
 Norm = Callable[[Tensor], Tensor]
 
@@ -68,7 +69,7 @@ class ShardedLayer(nn.Module):
         self._kernels = context._kernels
 
     def _hooked(self) -> bool:
-        return any(hook.active for hook in self.hooks)
+        return bool(self.hooks) and any(hook.active for hook in self.hooks)
 
     def _run_hooks(self, x: Tensor, y: Tensor) -> Tensor:
         for hook in self.hooks:
@@ -132,12 +133,9 @@ class ColumnLinear(ShardedLayer):
 
     def forward(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         """`activation(linear(norm(x)))`, in one call so that the kernels may be fused."""
-        y = _project(self, x, norm)
-        if self._activation is None:
-            return y
-        if self._gated:
-            return self._kernels.gate(y, self._activation)
-        return ACTIVATIONS[self._activation](y)
+        if self._gated or self._activation is None:
+            return _project(self, x, norm, self._activation)
+        return ACTIVATIONS[self._activation](_project(self, x, norm))
 
 
 class QKVLinear(ShardedLayer):
@@ -173,12 +171,17 @@ class QKVLinear(ShardedLayer):
         return _project(self, x, norm)
 
 
-def _project(layer: ShardedLayer, x: Tensor, norm: Norm | None) -> Tensor:
-    x = x if norm is None else norm(x)
-    if not layer._hooked():
-        return layer._kernels.linear(x, layer.weight, layer.bias)
-    y = layer._run_hooks(x, layer._kernels.linear(x, layer.weight))
-    return y if layer.bias is None else y.add_(layer.bias)
+def _project(layer: ShardedLayer, x: Tensor, norm: Norm | None, gate: str | None = None) -> Tensor:
+    kernels, is_hooked, gain = layer._kernels, layer._hooked(), None
+    if isinstance(norm, RMSNorm) and norm._is_plain() and not is_hooked:
+        gain = norm.weight, norm.eps
+    elif norm is not None:
+        x = norm(x)
+    if not is_hooked:
+        return kernels.project(x, layer.weight, layer.bias, gain, gate)
+    y = layer._run_hooks(x, kernels.linear(x, layer.weight))
+    y = y if layer.bias is None else y.add_(layer.bias)
+    return y if gate is None else kernels.gate(y, gate)
 
 
 def check_heads(heads: int, kv_heads: int, ranks: int) -> None:

@@ -1,0 +1,159 @@
+"""Calls the kernels in native/. What they are not sure to read correctly goes to torch."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from corellm.kernels.batch import Batch
+from corellm.kernels.cpu import CpuKernels
+from corellm.kernels.reference import Gain, HeadNorms
+
+_PLAIN, _ADDED, _GATED, _FLOAT32 = range(4)
+_MOST_DIM = 512
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+class NativeKernels(CpuKernels):
+    """Products of more than `most_rows` rows go to torch's libraries."""
+
+    def __init__(self, library: ctypes.CDLL, dtype: torch.dtype, most_rows: float) -> None:
+        self._c, self._dtype, self._most_rows = library, dtype, most_rows
+
+    def _is(self, tensor: Tensor | None, *shape: int) -> bool:
+        return tensor is None or (
+            tensor.shape == shape and tensor.dtype is self._dtype and tensor.is_contiguous()
+        )
+
+    def _product(
+        self,
+        ending: int,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        norm: Gain | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor | None:
+        rows, (outputs, inputs) = x.shape[0], weight.shape
+        gain, eps = norm or (None, 0)
+        if not (
+            rows <= self._most_rows
+            and inputs
+            and self._is(x := x.contiguous(), rows, inputs)
+            and self._is(weight, outputs, inputs)
+            and (bias is None or self._is(bias, outputs))
+            and (gain is None or self._is(gain, inputs))
+            and (out is None or self._is(out, rows, outputs))
+        ):
+            return None
+        outputs //= 2 if ending == _GATED else 1
+        if out is None:
+            out = x.new_empty((rows, outputs), dtype=torch.float32 if ending == _FLOAT32 else None)
+        scratch = None if gain is None else torch.empty_like(x)
+        self._c.linear(
+            out.data_ptr(), x.data_ptr(), weight.data_ptr(), _address(bias), _address(gain),
+            _address(scratch), eps, rows, inputs, outputs, ending, torch.get_num_threads(),
+        )  # fmt: skip
+        return out
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        y = self._product(_PLAIN, x, weight, bias)
+        return super().linear(x, weight, bias) if y is None else y
+
+    def project(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, norm: Gain | None, gate: str | None
+    ) -> Tensor:
+        y = None
+        if gate is None or (gate in ("silu", "swish") and bias is None):
+            y = self._product(_GATED if gate else _PLAIN, x, weight, bias, norm)
+        return super().project(x, weight, bias, norm, gate) if y is None else y
+
+    def add_product(self, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        if x is residual or self._product(_ADDED, x, weight, out=residual) is None:
+            return super().add_product(residual, x, weight)
+        return residual
+
+    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+        y = self._product(_FLOAT32, x, weight)
+        return super().logits(x, weight) if y is None else y
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        width = x.shape[-1]
+        if not (width and x.dtype is self._dtype and self._is(weight, width)):
+            return super().rms_norm(x, weight, eps)
+        out = torch.empty_like(x := x.contiguous())
+        self._c.rms_norm(
+            out.data_ptr(), x.data_ptr(), weight.data_ptr(), eps,
+            x.numel() // width, width, torch.get_num_threads(),
+        )  # fmt: skip
+        return out
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        rotary: Tensor | None,
+        norms: HeadNorms | None,
+    ) -> Tensor:
+        (_, kv_heads, places, dim), heads = cache.shape, qkv.shape[1] - 2 * cache.shape[1]
+        gains = (None, None) if norms is None else (norms.query, norms.key)
+        if not (
+            heads > 0
+            and self._is(qkv := qkv.contiguous(), batch.slots.shape[0], heads + 2 * kv_heads, dim)
+            and self._is(cache, 2, kv_heads, places, dim)
+            and (norms is None or (self._is(norms.query, dim) and self._is(norms.key, dim)))
+            and (rotary is None or _is_table(rotary, dim, batch._longest))
+        ):
+            return super().rotate_and_cache(qkv, cache, batch, rotary, norms)
+        index, positions, _ = batch._packed
+        self._c.rotate_and_cache(
+            qkv.data_ptr(), cache.data_ptr(), index.data_ptr(), positions.data_ptr(),
+            _address(rotary), _address(gains[0]), _address(gains[1]), norms.eps if norms else 0,
+            qkv.shape[0], heads, kv_heads, places, dim, torch.get_num_threads(),
+        )  # fmt: skip
+        return qkv.narrow(1, 0, heads)
+
+    def attend(
+        self, query: Tensor, cache: Tensor, batch: Batch, scale: float, window: int | None
+    ) -> Tensor:
+        (_, kv_heads, places, dim), (tokens, heads, _) = cache.shape, query.shape
+        table, (stride, *rest) = batch.block_table, query.stride()
+        if not (
+            query.dtype is self._dtype
+            and rest == [dim, 1]
+            and dim <= _MOST_DIM
+            and heads % kv_heads == 0
+            and tokens == batch._num_tokens
+            and self._is(cache, 2, kv_heads, places, dim)
+            and table.dtype is torch.int32
+        ):
+            return super().attend(query, cache, batch, scale, window)
+        out, (_, positions, slots) = query.new_empty((tokens, heads, dim)), batch._packed
+        self._c.attend(
+            out.data_ptr(), query.data_ptr(), cache.data_ptr(), batch.bounds.data_ptr(),
+            slots.data_ptr(), positions.data_ptr(), table.data_ptr(), scale, window or 0,
+            len(batch.counts), stride, heads, kv_heads, places, dim, table.stride(0),
+            batch.block_size, torch.get_num_threads(),
+        )  # fmt: skip
+        return out
+
+    def sample(
+        self, logits: Tensor, temperature: Tensor, top_p: Tensor, seeds: Tensor, positions: Tensor
+    ) -> Tensor:
+        given = logits.float(), temperature.float(), top_p.float(), seeds.int(), positions.long()
+        inputs = [tensor.contiguous() for tensor in given]
+        out = torch.empty(len(logits), dtype=torch.int64)
+        addresses = [tensor.data_ptr() for tensor in (out, *inputs)]
+        self._c.sample(*addresses, *logits.shape, torch.get_num_threads())
+        return out
+
+
+def _is_table(rotary: Tensor, dim: int, length: int) -> bool:
+    rows, width = rotary.shape
+    return (
+        rotary.dtype is torch.float32 and rotary.is_contiguous() and width == dim and rows >= length
+    )
