@@ -14,9 +14,7 @@ from corellm._options import check_fields, check_value
 from corellm.batch._ensemble_actor import EngineActor, Folder, replying
 from corellm.config import EngineArgs
 from corellm.plugins.discovery import PluginSet
-from corellm.server.options import ServerOptions
-
-_KEY_VARIABLES = ("CORELLM_API_KEY", "VLLM_API_KEY")
+from corellm.server.options import ServerOptions, keys_from_environment
 
 
 class Online(EngineActor):
@@ -36,8 +34,6 @@ class Online(EngineActor):
         self._separate_process = separate_process
 
     async def _open(self, cleanup: AsyncExitStack) -> None:
-        import uvicorn
-
         from corellm.async_llm import AsyncLLM  # only the actor's own process needs torch
         from corellm.server import run
         from corellm.server.app import build_app
@@ -45,7 +41,7 @@ class Online(EngineActor):
 
         given = self._engine_options()
         if given.get("api_key") is None:
-            given["api_key"] = [os.environ[n] for n in _KEY_VARIABLES if n in os.environ] or None
+            given["api_key"] = keys_from_environment()
         options = _take(ServerOptions, given)
         if options.reasoning_parser == "none":
             given["reasoning_parser"] = "none"  # the engine must not wait for a thought either
@@ -59,20 +55,7 @@ class Online(EngineActor):
         args = EngineArgs(self._model, **given)
         self._llm = AsyncLLM(args, separate_process=self._separate_process)
         cleanup.push_async_callback(asyncio.to_thread, self._llm.shutdown)
-        config = uvicorn.Config(
-            await build_app(self._llm, options, own),
-            root_path=options.root_path,
-            ssl_certfile=options.ssl_certfile,
-            ssl_keyfile=options.ssl_keyfile,
-            ssl_ca_certs=options.ssl_ca_certs,
-            ssl_cert_reqs=options.ssl_cert_reqs,
-            access_log=not options.disable_uvicorn_access_log,
-            log_level=options.uvicorn_log_level,
-            timeout_graceful_shutdown=int(options.shutdown_timeout),
-            timeout_keep_alive=75,
-            server_header=False,
-        )
-        server = uvicorn.Server(config)
+        server = run.http_server(await build_app(self._llm, options, own), options)
         server.capture_signals = nullcontext  # type: ignore[method-assign, assignment]
         gc.freeze()  # or each full collection would stall every stream to scan torch's objects
         cleanup.callback(gc.unfreeze)  # the launcher may give this process another task

@@ -2,16 +2,14 @@
 
 import argparse
 import json
-import os
 from collections.abc import Sequence
 
 from corellm._options import add_flags
 from corellm.cli import options
 from corellm.config import EngineArgs
 from corellm.plugins.discovery import PluginSet
-from corellm.server.options import ServerOptions
+from corellm.server.options import ServerOptions, keys_from_environment
 
-_KEY_VARIABLES = ("CORELLM_API_KEY", "VLLM_API_KEY")  # a moved deployment must not lose its lock
 _JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
 
 
@@ -26,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser, plugins: Sequence[str]) -> No
 
 def run(args: argparse.Namespace) -> int:
     if args.api_key is None:
-        args.api_key = [os.environ[name] for name in _KEY_VARIABLES if name in os.environ] or None
+        args.api_key = keys_from_environment()
     for name in _JSON_LISTS:  # vLLM spells these as one JSON list
         if (words := getattr(args, name)) and words[0].startswith("["):
             setattr(args, name, json.loads(" ".join(words)))

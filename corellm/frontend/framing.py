@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from corellm._checkpoint import Checkpoint
@@ -48,8 +48,9 @@ class Framing:
         if limit is None or len(ids) <= limit:
             return ids, None
         # The template's end stays, since the last token is often the one that is pooled.
-        fillers = [self._chat(tokenizer, [filler] * len(texts))[::-1] for filler in "01"]
-        end = list(commonprefix(fillers))[::-1]
+        one, other = (self._chat(tokenizer, [filler] * len(texts))[::-1] for filler in "01")
+        common = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+        end = [token for token, _ in common][::-1]
         if len(end) >= limit:
             raise ValueError(f"Truncated to {limit} tokens, only the chat template would be left.")
         return ids[: limit - len(end)] + end, None

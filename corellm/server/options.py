@@ -1,5 +1,6 @@
 """The server's own options."""
 
+import os
 from dataclasses import dataclass
 from typing import Literal
 
@@ -56,3 +57,8 @@ class ServerOptions:
             raise ValueError(f"ssl_cert_reqs must be 0, 1 or 2, got {self.ssl_cert_reqs}.")
         if not (self.metrics_prefix.isascii() and self.metrics_prefix.isidentifier()):
             raise ValueError(f"metrics_prefix must be a plain name, got {self.metrics_prefix!r}.")
+
+
+def keys_from_environment() -> list[str] | None:
+    names = "CORELLM_API_KEY", "VLLM_API_KEY"  # a moved deployment must not lose its lock
+    return [os.environ[name] for name in names if name in os.environ] or None

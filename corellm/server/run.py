@@ -73,14 +73,9 @@ def _check_certificates(options: ServerOptions) -> None:
         raise ValueError(f"Cannot load the files of the --ssl options: {error}") from None
 
 
-async def _serve(
-    llm: AsyncLLM,
-    options: ServerOptions,
-    plugin_options: Mapping[str, Any],
-    listener: socket.socket,
-) -> None:
+def http_server(app: Any, options: ServerOptions) -> uvicorn.Server:
     config = uvicorn.Config(
-        await build_app(llm, options, plugin_options),
+        app,
         root_path=options.root_path,
         ssl_certfile=options.ssl_certfile,
         ssl_keyfile=options.ssl_keyfile,
@@ -92,7 +87,16 @@ async def _serve(
         timeout_keep_alive=75,  # longer than clients keep a connection, so none is closed in use
         server_header=False,
     )
-    server = uvicorn.Server(config)
+    return uvicorn.Server(config)
+
+
+async def _serve(
+    llm: AsyncLLM,
+    options: ServerOptions,
+    plugin_options: Mapping[str, Any],
+    listener: socket.socket,
+) -> None:
+    server = http_server(await build_app(llm, options, plugin_options), options)
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     gc.freeze()  # or each full collection would stall every stream to scan torch's objects
 

@@ -71,7 +71,7 @@ static void run_block(const Product *p, int64_t first, int64_t count, int64_t co
 }
 
 // out = x @ weight.T + bias, or by `ending`: added to `out`; or SiLU of the weight's first half
-// times its second, without a bias; or as float32. With `gain`, x is normalized first, in `scratch`.
+// times its second, without a bias; or as float32. A `gain` normalizes x first, into `scratch`.
 void linear(void *out, const element *x, const element *weight, const element *bias,
             const element *gain, element *scratch, float eps, int64_t rows, int64_t inputs,
             int64_t outputs, int64_t ending, int64_t threads) {
