@@ -66,6 +66,9 @@ class EngineArgs:
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
     dtype: DType = option("auto", "The type of the weights, the activations and the KV cache.")
     seed: int | None = option(None, "Makes requests without a seed of their own repeatable.")
+    deterministic: bool = option(
+        False, "Give a request the same tokens whatever shares its batch. Only on a CPU."
+    )
     tensor_parallel_size: int = option(1, "Ranks to split the model over.", minimum=1, flag="-tp")
     data_parallel_size: int = option(
         1, "Copies of the model on this machine, each with its own ranks.", minimum=1, flag="-dp"

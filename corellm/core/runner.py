@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from corellm.core import logprobs
+from corellm.core import determinism, logprobs
 from corellm.core.executor import Executor, Pass
 from corellm.core.memory import MemoryBudget
 from corellm.core.plan import Work
@@ -46,6 +46,8 @@ class Runner:
         self, model_class: type, files: Sequence[Path], extensions: dict[str, ModelExtension]
     ) -> None:
         self._extensions = extensions
+        if self.settings.deterministic:
+            determinism.check_settings(self.settings, extensions)
         with self._fitting("The weights and the plugins' buffers"):
             model = self._build(model_class, self.settings.config, files, self.group)
             for name, extension in extensions.items():
@@ -65,7 +67,8 @@ class Runner:
 
     def _build(self, model_class: type, config: Any, files: Sequence[Path], group: Group) -> Any:
         settings = self.settings
-        context = LayerContext(settings.device, settings.dtype, settings.max_model_len, group)
+        where = settings.device, settings.dtype, settings.max_model_len, group
+        context = LayerContext(*where, deterministic=settings.deterministic)
         with torch.random.fork_rng(devices=[]):  # torch's own layers draw initial weights
             model = model_class(context, config)
             if not isinstance(model, CausalLM | Encoder):
@@ -117,6 +120,8 @@ class Runner:
         with self._fitting("The KV pool and the CUDA graphs"):
             for executor in self._executors:
                 executor.allocate_cache(num_blocks)
+            if self.settings.deterministic:
+                determinism.check_model(self._target)
             if self.settings.device.type == "cuda":
                 for executor in self._executors:
                     executor.prepare()

@@ -48,6 +48,7 @@ class Settings(EngineInfo):
     num_blocks_override: int | None = None
     max_model_len_was_given: bool = False
     pooling: Pooling | None = None
+    deterministic: bool = False
 
     @property
     def max_sampled_rows(self) -> int:
@@ -103,6 +104,7 @@ def resolve(
         num_blocks_override=args.num_gpu_blocks_override,
         max_model_len_was_given=args.max_model_len is not None,
         pooling=pooling,
+        deterministic=args.deterministic,
     )
 
 

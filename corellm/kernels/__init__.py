@@ -11,14 +11,14 @@ from corellm.kernels.cpu_native import NativeKernels
 from corellm.kernels.reference import Kernels
 
 
-def kernels_for(device: torch.device, dtype: torch.dtype) -> Kernels:
+def kernels_for(device: torch.device, dtype: torch.dtype, deterministic: bool = False) -> Kernels:
     if device.type == "cuda":
         from corellm.kernels.cuda import CudaKernels
 
         return CudaKernels()
     if device.type != "cpu" or (library := native.library(dtype)) is None:
         return CpuKernels()
-    return NativeKernels(library, dtype, _most_rows(dtype))
+    return NativeKernels(library, dtype, math.inf if deterministic else _most_rows(dtype))
 
 
 def _most_rows(dtype: torch.dtype) -> float:

@@ -18,10 +18,12 @@ class LayerContext:
     dtype: torch.dtype
     max_model_len: int
     group: Group = field(default_factory=Group)
+    deterministic: bool = False
+    """Whether no result may depend on what shares a step."""
 
     @cached_property
     def _kernels(self) -> Kernels:
-        return kernels_for(self.device, self.dtype)
+        return kernels_for(self.device, self.dtype, self.deterministic)
 
     def parameter(self, *shape: int) -> nn.Parameter:
         """An uninitialized parameter, which the checkpoint must fill."""
