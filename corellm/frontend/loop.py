@@ -13,6 +13,7 @@ from typing import Any
 from corellm.core.request import NewRequest, Request, Update
 from corellm.errors import EngineDeadError
 from corellm.frontend.host import EngineHost
+from corellm.kernels.cpu import dismiss_helper_threads
 
 logger = logging.getLogger("corellm")
 
@@ -36,12 +37,20 @@ class EngineLoop:
         self._successors: dict[int, deque[int]] = {}  # the held ids that wait for this one to end
         self._calls = ThreadPoolExecutor(32, "corellm-call")  # one slow call holds up no other
         self._thread = threading.Thread(target=self._run, name="corellm-engine", daemon=True)
+        dismiss_helper_threads()
         self._thread.start()
 
     def call(self, name: str, *arguments: Any) -> Future[Any]:
         """Run `submit`, `reset_prefix_cache` or a method of the host, off the step loop."""
         method = getattr(self if name in ("submit", "reset_prefix_cache") else self._host, name)
-        return self._calls.submit(method, *arguments)
+
+        def run() -> Any:
+            try:
+                return method(*arguments)
+            finally:
+                dismiss_helper_threads()
+
+        return self._calls.submit(run)
 
     def submit(self, requests: Sequence[NewRequest], window: int | None) -> dict[int, list[str]]:
         """Queue all or none, `window` at a time. Return who checks each one's result."""

@@ -1,11 +1,32 @@
 """The operations that have a faster form on a CPU."""
 
+import ctypes
+import os
+from collections.abc import Callable
+from functools import cache
+
 import torch
 from torch import Tensor
 
 from corellm.kernels.reference import Kernels
 
 _HANDFUL, _SLICE = 7, 8
+
+
+@cache
+def _pause_openmp() -> Callable[[int], object]:
+    try:
+        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all
+    except (OSError, AttributeError):
+        return lambda _: None
+
+
+def dismiss_helper_threads() -> None:
+    """End the OpenMP threads that torch has started for the calling thread, until it needs more.
+
+    With more of them than cores, even idle ones, those of an engine sleep after every kernel.
+    """
+    _pause_openmp()(1)
 
 
 def _has_few_rows(x: Tensor) -> bool:
