@@ -20,6 +20,7 @@ from corellm.frontend.remote import RemoteLoop
 from corellm.frontend.replicas import Replicas
 from corellm.frontend.results import Result
 from corellm.metrics import Metric
+from corellm.sampling_params import RequestOutputKind
 
 
 class Generation:
@@ -186,6 +187,8 @@ class EngineClient:
                     del self.routes[update.id]
                     if update.finish_reason is None:
                         self.engine.abort([update.id])
+                elif result.params.output_kind is RequestOutputKind.FINAL_ONLY:
+                    continue  # waking its reader would cost more than all else here
                 generation.news[index] = None
                 generation.changed.set()
 
