@@ -47,7 +47,8 @@ class DraftModelProposer(PacedProposer, RequestHandler):
         self._runtime = runtime
         self._model = runtime.load_model(self.config.model, self.config.revision)
         self._check_vocabulary()
-        self.pass_cost = _PASS_OVERHEAD + _size(self._model.config) / _size(self.engine.config)
+        self._share = _size(self._model.config) / _size(self.engine.config)
+        self.pass_cost = _PASS_OVERHEAD + self._share
 
     def _check_vocabulary(self) -> None:
         sizes = self._model.config.vocab_size, self.engine.vocab_size
@@ -67,6 +68,10 @@ class DraftModelProposer(PacedProposer, RequestHandler):
         count = super().plan(requests)
         self._on = count > 0
         return count
+
+    def backlog(self, requests: Sequence[RequestView]) -> float:
+        tried = requests[:_PROBED_REQUESTS]
+        return self._share * sum(len(r.token_ids) - self._filled[r.slot] for r in tried)
 
     def propose(self, step: DraftStep) -> Tensor | None:
         ready = np.zeros(len(step.slots), bool)

@@ -10,6 +10,7 @@ _TOKENS_PER_WEIGHT_READ = {"cuda": 300, "cpu": 8}
 _WORTHWHILE = 1.15  # a predicted gain below this is within the error of that model
 _MEMORY = 0.9  # how much of the evidence survives a step that brings more
 _PROBE_GAPS = 4, 64  # steps between trials while drafting is off: the first gap, and the longest
+_PROBE_SHARE = 0.05  # of the steps' cost, which is the most that trials may add
 
 
 class PacedProposer(Proposer):
@@ -31,7 +32,7 @@ class PacedProposer(Proposer):
         self._per_token = 1 / _TOKENS_PER_WEIGHT_READ[self.engine.device.type]
         self._accepted, self._rejected = 1.5, 0.5  # a hopeful start
         self._asked, self._answered = 1.0, 1.0  # requests that could have had drafts, and had some
-        self._fresh = False
+        self._fresh, self._savings = False, 0.0
         self._gap = self._until_probe = _PROBE_GAPS[0]
 
     def observe(self, request: RequestView, drafted: int, accepted: int) -> None:
@@ -53,7 +54,7 @@ class PacedProposer(Proposer):
         count = self._best_count(batch, rate, min(1, self._answered / self._asked))
         if count:
             self._gap = self._until_probe = max(_PROBE_GAPS[0], self._gap - 1)
-        elif self._time_to_probe(batch):
+        elif self._time_to_probe(requests):
             count, self.probing = 1, True
         return count
 
@@ -62,10 +63,19 @@ class PacedProposer(Proposer):
         self._asked = self._asked * _MEMORY + requests
         self._answered *= _MEMORY
 
-    def _time_to_probe(self, batch: int) -> bool:
+    def backlog(self, requests: Sequence[RequestView]) -> float:
+        """What a trial would first have to compute, in tokens of the target."""
+        return 0
+
+    def _time_to_probe(self, requests: Sequence[RequestView]) -> bool:
+        batch = len(requests)
         self._until_probe -= 1
+        self._savings += _PROBE_SHARE * (1 + batch * self._per_token)
         if self._until_probe > 0 or not self._best_count(batch, 0.9, 1):
             return False  # not yet, or the batch fills the device however good the drafts are
+        if (cost := self.backlog(requests) * self._per_token) > self._savings:
+            return False
+        self._savings -= cost
         self._gap = self._until_probe = min(2 * self._gap, _PROBE_GAPS[1])
         self._accepted *= 0.5  # what is known has aged
         self._rejected *= 0.5

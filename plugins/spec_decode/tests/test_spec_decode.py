@@ -134,6 +134,20 @@ def test_drafting_stops_when_useless_and_comes_back(reciting):
     assert accepted > 240
 
 
+def test_a_useless_draft_model_is_tried_again_only_where_that_is_cheap(tmp_path):
+    target = scripted_checkpoint(tmp_path / "target", hidden_size=64, num_hidden_layers=8)
+    config = {"model": scripted_checkpoint(tmp_path / "draft", hidden_size=64)}
+    model = ScriptedModel(lambda token, position: {97: 30.0})
+    unforeseen = SamplingParams(max_tokens=100, logit_bias={98: 100})
+    with engine(target, config | {"num_speculative_tokens": 4}, plugins=[model]) as llm:
+        llm.generate([[0]], unforeseen)
+        drafted = metric(llm, DRAFTED)
+        llm.generate([[0] * 1500], unforeseen)
+        assert (metric(llm, DRAFTED), metric(llm, ACCEPTED)) == (drafted, 0)
+        llm.generate([[0]], SamplingParams(max_tokens=400))
+        assert metric(llm, ACCEPTED) > 150
+
+
 def test_drafting_stops_when_the_batch_fills_the_device(reciting):
     assert reciting(b"ab" * 10, copies=1)[1] > 10
     assert reciting(b"ab" * 5, copies=64)[0] == 0
