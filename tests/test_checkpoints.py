@@ -8,8 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from corellm import SamplingParams
-from corellm.errors import ModelLoadError
+from corellm.errors import ModelLoadError, PluginError
+from corellm.layers import Attention
+from corellm.plugins import hookimpl
 from corellm.testing import assert_matches, reference_model
+from corellm_qwen3.model import Qwen3ForCausalLM
 
 SCORED = SamplingParams(temperature=0, max_tokens=2, logprobs=1, prompt_logprobs=1)
 HEAD, TABLE, NORM = "lm_head.weight", "model.embed_tokens.weight", "model.norm.weight"
@@ -173,3 +176,18 @@ def test_without_a_tokenizer(cpu_llm, edited):
     assert (output.text, len(output.token_ids)) == ("", 2)
     with pytest.raises(ValueError, match="needs a tokenizer"):
         llm.generate("Hello")
+
+
+def test_a_decoder_cannot_hold_attention_that_sees_ahead(cpu_llm, edited):
+    class SeesAhead(Qwen3ForCausalLM):
+        def __init__(self, context, config):
+            super().__init__(context, config)
+            self.model.layers[0].self_attn.attention = Attention(context, 4, 2, 16, causal=False)
+
+    class Plugin:
+        @hookimpl
+        def corellm_register_models(self, register):
+            register("SeesAhead", SeesAhead)
+
+    with pytest.raises(PluginError, match="must subclass corellm.layers.Encoder"):
+        cpu_llm(edited(architectures=["SeesAhead"]), plugins=[Plugin])

@@ -20,7 +20,7 @@ from corellm.testing import assert_matches
 
 BUILDS = [("native", torch.float32), ("native", torch.bfloat16)]
 if platform.machine() == "x86_64":  # vectors of 8 and of 4 lanes, with no bfloat16 instruction
-    BUILDS += [("haswell", torch.bfloat16), ("x86-64", torch.float32)]
+    BUILDS += [("haswell", torch.bfloat16), ("x86-64 -ffast-math", torch.float32)]
 reference = Kernels()
 
 
@@ -160,6 +160,9 @@ def test_what_the_kernels_cannot_read_goes_to_torch(tuned, normal):
     assert_close(kernels.linear(x, weight), x @ weight.T)
     x, weight = x[0].double(), weight.double().contiguous()
     assert_close(kernels.linear(x, weight), x @ weight.T)
+    x, weight = normal(5, 64), normal(64, 64)
+    expected = x.double() + x.double() @ weight.double().T
+    assert_close(kernels.add_product(x, x.view(5, 64), weight), expected)
     with pytest.raises(RuntimeError):
         kernels.linear(normal(2, 7), normal(5, 8))
 

@@ -58,10 +58,12 @@ class MemoryBudget:
 
     def pool_blocks(self, bytes_per_block: int, headroom: int) -> int:
         """The KV pool's size, once all else is allocated. `headroom` is kept for steps to use."""
-        settings, bytes_per_block = self._settings, max(1, bytes_per_block)
+        settings = self._settings
+        context = -(-settings.max_model_len // settings.block_size)
+        if bytes_per_block == 0:  # the model keeps no KV, so blocks only need to be counted
+            return settings.num_blocks_override or settings.max_num_seqs * context
         taken = self.used() + headroom
         room = (self._limit - taken) // bytes_per_block - 1  # less the null block
-        context = -(-settings.max_model_len // settings.block_size)
         needed = context if settings.max_model_len_was_given else 1
 
         if settings.num_blocks_override:

@@ -20,7 +20,7 @@ from corellm.core.slots import Slots
 from corellm.errors import PluginError
 from corellm.kernels.batch import upload
 from corellm.kernels.tiles import offsets_within
-from corellm.layers import CausalLM, Encoder, Group, LayerContext
+from corellm.layers import Attention, CausalLM, Encoder, Group, LayerContext
 from corellm.layers.loading import load_weights
 from corellm.plugins import ModelExtension
 from corellm.plugins.discovery import blame
@@ -74,6 +74,12 @@ class Runner:
             if not isinstance(model, CausalLM | Encoder):
                 raise PluginError(
                     f"{model_class.__name__} must subclass corellm.layers.CausalLM or Encoder."
+                )
+            sees_ahead = any(isinstance(m, Attention) and not m.causal for m in model.modules())
+            if sees_ahead and not isinstance(model, Encoder):
+                raise PluginError(
+                    f"{model_class.__name__} has attention that is not causal, so it must subclass "
+                    "corellm.layers.Encoder, whose texts run whole."
                 )
             spare = _fit_head(model, config, settings.pooling) if settings.pooling else []
         self._budget.take_weights(

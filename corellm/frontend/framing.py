@@ -6,7 +6,6 @@ from itertools import takewhile
 from typing import Any
 
 from corellm._checkpoint import Checkpoint
-from corellm.errors import ModelLoadError
 from corellm.text.tokenizer import Tokenizer
 
 
@@ -22,18 +21,7 @@ class Framing:
         settings = checkpoint.optional("sentence_bert_config.json")
         model = checkpoint.optional("config_sentence_transformers.json")
         as_chat = (settings.get("modality_config") or {}).get("message")
-        processing = dict(settings.get("processing_kwargs") or {})
-        options = processing.pop("chat_template", None) or {}
-        unsupported = {
-            "processing_kwargs": any(processing.values())
-            or options.keys() & {"truncation", "max_length", "restore_suffix"},
-            "query_expansion": settings.get("query_expansion"),
-            "structured messages": as_chat and as_chat.get("format") == "structured",
-        }
-        for name in filter(unsupported.get, unsupported):
-            raise ModelLoadError(
-                f"sentence_bert_config.json of {checkpoint.name} asks for {name}: unsupported."
-            )
+        options = (settings.get("processing_kwargs") or {}).get("chat_template") or {}
         prompt = (model.get("prompts") or {}).get(model.get("default_prompt_name")) or ""
         return Framing(prompt, bool(settings.get("do_lower_case")), options if as_chat else None)
 

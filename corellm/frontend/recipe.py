@@ -4,7 +4,7 @@ The files are those of sentence-transformers, whose `modules.json` lists the ste
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from corellm._options import unknown_argument
 from corellm.config import EngineArgs, PoolerConfig
 from corellm.core.settings import Pooling
 from corellm.errors import ModelLoadError
+from corellm.frontend import sentence_files
 from corellm.frontend.framing import Framing
 from corellm.layers import Encoder
 
@@ -54,9 +55,11 @@ def find_recipe(
 ) -> Recipe | None:
     """None for a model that generates."""
     architecture, config = checkpoint.architectures[0], checkpoint.config
-    modules, is_encoder = _modules(checkpoint), issubclass(model_class, Encoder)
+    modules, is_encoder = sentence_files.modules(checkpoint), issubclass(model_class, Encoder)
     has_head = architecture.endswith(("ForSequenceClassification", "ForTokenClassification"))
     is_body = architecture.endswith("Model") and not architecture.endswith("LMHeadModel")
+    if not is_encoder and not getattr(config, "is_causal", True):
+        raise ModelLoadError(f"{checkpoint.name} is a decoder without a causal mask: unsupported.")
     must_pool = is_encoder or has_head or (is_body and architecture not in registered)
     use = args.convert if args.convert not in ("auto", "none") else args.task
     if args.runner == "generate" or args.task == "generate":
@@ -72,16 +75,18 @@ def find_recipe(
         return None
     if use == "classify" and not has_head:
         raise ValueError(f"{architecture} has no classification head. It can embed.")
-    if not is_encoder and not getattr(config, "is_causal", True):
-        raise ModelLoadError(f"{checkpoint.name} is a decoder without a causal mask: unsupported.")
 
     defaults = _pooler_config(args.pooler_config)
+    if modules:
+        sentence_files.check(checkpoint, modules, has_head)
+        stored = checkpoint.optional("config_sentence_transformers.json").get("truncate_dim")
+        defaults = replace(defaults, dimensions=defaults.dimensions or stored)
     classifies = has_head and use not in ("embed", "embedding")
     recipe = Recipe(
         Pooling("cls" if is_encoder else "lasttoken", classifies, is_encoder), (), defaults
     )
     for kind, path in modules:
-        _add_module(recipe, checkpoint, kind, path)
+        _add_module(recipe, checkpoint, kind.rpartition(".")[2], path)
     if defaults.pooling_type:
         recipe.pooling.method = _method(defaults.pooling_type.lower())
     if not classifies:
@@ -103,16 +108,6 @@ def _pooler_config(given: dict[str, Any] | PoolerConfig | None) -> PoolerConfig:
     return PoolerConfig(**given or {})
 
 
-def _modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
-    """The kind and the folder of each."""
-    path = checkpoint.folder / "modules.json"
-    listed = read_json(path, list) if path.exists() else []
-    try:
-        return [(module["type"].rpartition(".")[2], str(module["path"])) for module in listed]
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ModelLoadError(f'Each module in {path} needs a "type" and a "path".') from error
-
-
 def _add_module(recipe: Recipe, checkpoint: Checkpoint, kind: str, path: str) -> None:
     if kind == "Transformer":
         settings = checkpoint.optional("sentence_bert_config.json")
@@ -132,11 +127,6 @@ def _add_module(recipe: Recipe, checkpoint: Checkpoint, kind: str, path: str) ->
         recipe.steps += [partial(F.normalize, dim=-1)] * recipe.normalizes
         recipe.normalizes = False
         _add_dense(recipe, checkpoint, path)
-    elif kind != "Dropout":
-        raise ModelLoadError(
-            f"{checkpoint.name} lists a {kind} module in modules.json, which is not supported. "
-            "These are: Transformer, Pooling, Dense and Normalize."
-        )
 
 
 def _add_dense(recipe: Recipe, checkpoint: Checkpoint, path: str) -> None:

@@ -72,7 +72,9 @@ class NativeKernels(CpuKernels):
         return super().project(x, weight, bias, norm, gate) if y is None else y
 
     def add_product(self, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        if x is residual or self._product(_ADDED, x, weight, out=residual) is None:
+        if x.untyped_storage().data_ptr() == residual.untyped_storage().data_ptr():
+            x = x.clone()  # or results would overwrite inputs that are yet to be read
+        if self._product(_ADDED, x, weight, out=residual) is None:
             return super().add_product(residual, x, weight)
         return residual
 

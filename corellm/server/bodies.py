@@ -17,6 +17,7 @@ from pydantic import (
 from corellm.sampling_params import SamplingParams
 
 MAX_CHOICES, MAX_PROMPTS = 128, 512
+RequestId = Annotated[str, Field(pattern=r"^[\x21-\x7e]{1,128}$")]
 Phrase = Annotated[str, Field(max_length=256)]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 TokenId = Annotated[int, Field(strict=True)]
@@ -102,7 +103,7 @@ class Generate(Sampling):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    request_id: Annotated[str, Field(pattern=r"^[\x21-\x7e]{1,128}$")] | None = None
+    request_id: RequestId | None = None
     cache_salt: Phrase | None = None
     return_token_ids: bool = False
     user: str | None = None

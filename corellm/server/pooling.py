@@ -14,7 +14,7 @@ from corellm.frontend.pooling import Texts
 from corellm.frontend.scoring import Scoring
 from corellm.inputs import random_uuid
 from corellm.pooling_params import PoolingParams, PoolingTask
-from corellm.server.bodies import Phrase, Strict, TokenId
+from corellm.server.bodies import Phrase, RequestId, Strict, TokenId
 from corellm.server.errors import ApiError, json_response
 from corellm.server.service import Job, Service
 
@@ -29,9 +29,10 @@ class Pool(Strict):
     use_activation: bool | None = None
     priority: Literal[0] = 0
     user: str | None = None
+    request_id: RequestId | None = None
 
     def params(self, task: PoolingTask) -> PoolingParams:
-        given = self.model_dump(include=set(PoolingParams.__annotations__))
+        given = self.model_dump(include=PoolingParams.__annotations__.keys() - {"task"})
         return PoolingParams(task=task, **given)
 
 
@@ -53,8 +54,20 @@ class Classify(Pool):
 
 class Embed(Classify):
     encoding_format: Literal["float", "base64"] = "float"
+    embed_dtype: Literal["float32"] = "float32"
+    endianness: Literal["native", "little"] = "native"
     dimensions: int | None = None
     normalize: bool | None = None
+
+    def values(self, result: Any) -> Any:
+        data = result.outputs.data.numpy().astype("<f4")
+        as_text = self.encoding_format == "base64"
+        return base64.b64encode(data.tobytes()).decode() if as_text else data.tolist()
+
+
+class Encode(Embed):
+    task: Literal["embed", "classify", "score", "token_classify"] | None = None
+    """Not token_embed, where one short body could ask for gigabytes."""
 
 
 class Score(Pool):
@@ -101,7 +114,10 @@ class _Pooled(Job):
         if len(prompts) > (most := service.options.max_queued_sequences):
             raise ApiError(400, f"There are {len(prompts)} texts, over the limit of {most}.")
         self._prompts, self._params, self._write = prompts, params, write
-        self._id, self._model = f"{prefix}-{random_uuid()}", body.model or service.base_names[0]
+        self._id, self._model = (
+            f"{prefix}-{body.request_id or random_uuid()}",
+            body.model or service.base_names[0],
+        )
 
     async def _run(
         self, generation: Generation, scope: Scope, receive: Receive, send: Send
@@ -132,16 +148,20 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/v1/embeddings")
     async def embed(body: Embed) -> Response:
-        def entry(result: Any) -> dict[str, Any]:
-            values = result.outputs.data.numpy().astype("<f4")
-            as_text = body.encoding_format == "base64"
-            vector = base64.b64encode(values.tobytes()).decode() if as_text else values.tolist()
-            return {"object": "embedding", "embedding": vector}
-
         def write(results: list[Any]) -> dict[str, Any]:
-            return _listed([*map(entry, results)])
+            return _listed([{"object": "embedding", "embedding": body.values(r)} for r in results])
 
         return _Pooled(service, body, "embd", body.prompts(), body.params("embed"), write)
+
+    @router.post("/pooling")
+    async def pool(body: Encode) -> Response:
+        def write(results: list[Any]) -> dict[str, Any]:
+            return _listed([{"object": "pooling", "data": body.values(r)} for r in results])
+
+        tasks = service.front.tasks
+        task: Any = body.task or ("token_classify" if "token_classify" in tasks else tasks[0])
+        params = body.params("embed" if task == "generate" else task)
+        return _Pooled(service, body, "pool", body.prompts(), params, write)
 
     @router.post("/classify")
     async def classify(body: Classify) -> Response:

@@ -45,17 +45,32 @@ def test_each_pooling_mode_in_chunks_and_from_the_cache(cpu_llm, body, tmp_path,
     np.testing.assert_allclose(again.outputs.embedding, expected[1], atol=1e-4)
 
 
-def test_dense_and_normalize_modules(cpu_llm, with_head, tmp_path, texts):
+def test_dense_and_normalize_modules(cpu_llm, with_head, edited, tmp_path, texts):
     source, _ = with_head("mistral", "AutoModel", sliding_window=20)
     rest = modules.Dense(64, 24), modules.Normalize()
     expected = embedder(tmp_path, source, "lasttoken", *rest).encode(texts)
     np.testing.assert_allclose(vectors(cpu_llm(tmp_path).embed(texts)), expected, atol=1e-5)
 
+    model, settings = "config_sentence_transformers.json", "sentence_bert_config.json"
+    short = edited(tmp_path, model, truncate_dim=8)
+    expected = SentenceTransformer(str(short)).encode(texts, normalize_embeddings=True)
+    np.testing.assert_allclose(vectors(cpu_llm(short).embed(texts)), expected, atol=1e-5)
+
+    other_layer = {"text": {"method": "forward", "method_output_name": ["hidden_states", 1]}}
+    for file, changes, cause in [
+        (model, {"model_type": "CrossEncoder"}, "a CrossEncoder that is made of modules"),
+        (settings, {"config_args": {"hidden_act": "relu"}}, "config_args"),
+        (settings, {"modality_config": other_layer}, "modality_config"),
+        ("2_Dense/config.json", {"module_input_name": "token_embeddings"}, "a Dense module"),
+        ("config.json", {"is_causal": False}, "without a causal mask"),
+    ]:
+        with pytest.raises(ModelLoadError, match=cause):
+            cpu_llm(edited(tmp_path, file, **changes))
     listed = json.loads((tmp_path / "modules.json").read_text())
-    listed[2]["type"] = "sentence_transformers.models.LSTM"
-    (tmp_path / "modules.json").write_text(json.dumps(listed))
-    with pytest.raises(ModelLoadError, match="LSTM module"):
-        cpu_llm(tmp_path)
+    for changed in (listed[::-1], [listed[0], listed[1] | {"type": "my_code.Pooling"}]):
+        (tmp_path / "modules.json").write_text(json.dumps(changed))
+        with pytest.raises(ModelLoadError, match="lists the modules"):
+            cpu_llm(tmp_path)
 
 
 @pytest.mark.parametrize("chats", [False, True])

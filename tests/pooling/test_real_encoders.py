@@ -21,7 +21,7 @@ def vectors(results):
 
 @pytest.fixture(scope="module")
 def mini():
-    with LLM(MINI, device="cpu") as llm:
+    with LLM(MINI, device="cpu", kv_cache_memory_bytes=10) as llm:  # an encoder keeps no KV
         yield llm
 
 

@@ -21,6 +21,8 @@ def test_embeddings(serve):
             answer = create(model="m", input=given, encoding_format=form)  # base64 by default
             np.testing.assert_allclose([e.embedding for e in answer.data], expected, atol=1e-5)
             assert answer.usage.prompt_tokens == sum(map(len, ids))
+        pooled = server.send("/pooling", {"input": TEXTS}).data["data"]
+        np.testing.assert_allclose([entry["data"] for entry in pooled], expected, atol=1e-5)
         assert len(create(model="m", input="a", dimensions=8).data[0].embedding) == 8
 
         with pytest.raises(openai.BadRequestError, match="Input 1: .*truncate_prompt_tokens"):

@@ -19,7 +19,14 @@ logger = logging.getLogger("corellm")
 
 _HERE = Path(__file__).parent
 _TYPES = {torch.float32: [], torch.bfloat16: ["-DBFLOAT16"]}
-_FLAGS = ["-O2", "-fopenmp", "-fPIC", "-ffp-contract=fast", "-fno-strict-aliasing"]
+_FLAGS = [
+    "-O2",
+    "-fopenmp",
+    "-fPIC",
+    "-fno-fast-math",
+    "-ffp-contract=fast",
+    "-fno-strict-aliasing",
+]
 # Each function takes so many pointers, then floats, then integers.
 _SIGNATURES = {
     "rms_norm": (3, 1, 3),
@@ -37,7 +44,7 @@ def library(dtype: torch.dtype) -> ctypes.CDLL | None:
         raise ValueError(f"CORELLM_CPU_KERNELS must be 'native' or 'torch', got {choice!r}.")
     if choice == "torch" or dtype not in _TYPES:
         return None
-    compiler, *own = shlex.split(os.environ.get("CC") or "cc")
+    compiler, *own = shlex.split(os.environ.get("CC", "")) or ["cc"]
     target = [] if any(word.startswith("-march") for word in own) else ["-march=native"]
     return _load((compiler, *own, *target, *_FLAGS, *_TYPES[dtype]))
 
@@ -91,7 +98,7 @@ def _compile(command: tuple[str, ...], folder: Path) -> Path:
             if process.returncode:
                 raise OSError(f"{command[0]} failed. {message.decode(errors='replace')}")
 
-    finish(*[start("-c", source) for source in _HERE.glob("*.c")])
+    finish(*[start("-x", "c", "-c", source) for source in _HERE.glob("*.c")])
     finish(start("-shared", *folder.glob("*.o"), "-lm", "-o", "kernels.so"))
     return folder / "kernels.so"
 
