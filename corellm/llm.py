@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from corellm._options import check_value
-from corellm.cluster.external import is_follower
+from corellm.cluster.external import dismissing_followers, is_follower
 from corellm.config import EngineArgs
 from corellm.frontend.assets import Assets
 from corellm.frontend.front import Front
@@ -31,7 +31,9 @@ class LLM(PoolingCalls):
     """A model, ready to run. `options` are the fields of EngineArgs, and the plugins' own."""
 
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
-        assets = Assets(EngineArgs(model, tokenizer=tokenizer, **options))
+        args = EngineArgs(model, tokenizer=tokenizer, **options)
+        with dismissing_followers(args):
+            assets = Assets(args)
         self._host = _host_for(assets)
         self._front = Front(assets, self._host.facts)
         self._finalizer = weakref.finalize(self, self._host.close)

@@ -8,28 +8,35 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 from functools import cache
 from multiprocessing.connection import Connection
 
 import torch
 import torch.distributed as dist
 
-from corellm.cluster.network import Invitation, NetworkLauncher, host_store, join_store
+from corellm.cluster.network import Invitation, NetworkLauncher, host_store, join_store, patience
 from corellm.config import EngineArgs
 from corellm.core import worker
 from corellm.core.launcher import Seat
 from corellm.core.settings import choose_device
 from corellm.errors import EngineDeadError
 
-# Each launcher's names for the rank, the number of ranks, and both again within a machine.
+# The launchers' names for the rank, the number of ranks, and both again within a machine.
+_OPEN_MPI = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
 _VARIABLES = (
-    ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
+    ("RANK", _OPEN_MPI[0], "PMI_RANK", "SLURM_PROCID"),
+    ("WORLD_SIZE", _OPEN_MPI[1], "PMI_SIZE", "SLURM_NTASKS"),
+    (
+        *("LOCAL_RANK", _OPEN_MPI[2], "MPI_LOCALRANKID"),
+        *("PALS_LOCAL_RANKID", "PMI_LOCAL_RANK", "SLURM_LOCALID"),
+    ),
+    ("LOCAL_WORLD_SIZE", _OPEN_MPI[3], "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"),
 )
+_LINGER = 30  # seconds for which a rank 0 that has failed waits to tell the others
 _engines = itertools.count()  # every rank builds the same engines, in the same order
 
 
@@ -39,19 +46,22 @@ class Job:
 
     rank: int
     size: int
-    local_rank: int
+    local_rank: int | None
     local_size: int
 
     @staticmethod
     def read(size: int) -> "Job":
-        names = next((n for n in _VARIABLES if n[0] in os.environ and n[1] in os.environ), None)
-        if names is None:
+        rank, total, local_rank, local_size = (
+            next((int(os.environ[name]) for name in names if name in os.environ), None)
+            for names in _VARIABLES
+        )
+        if rank is None or total is None:
             raise ValueError(
                 "distributed_executor_backend='external_launcher' is for a program that torchrun, "
                 "mpirun or srun has started, and RANK and WORLD_SIZE are not set."
             )
-        pairs = zip(names, (0, 0, os.environ.get("SLURM_LOCALID", 0), 1), strict=True)
-        job = Job(*(int(os.environ.get(name, default)) for name, default in pairs))
+        machines = int(os.environ.get("SLURM_STEP_NUM_NODES") or total)
+        job = Job(rank, total, local_rank, local_size or -(-total // machines))
         if job.size != size:
             raise ValueError(
                 f"The launcher started {job.size} processes, and tensor_parallel_size is {size}. "
@@ -69,6 +79,8 @@ class Job:
         is_sole = torch.cuda.device_count() == 1 and "CUDA_VISIBLE_DEVICES" in os.environ
         if name not in ("auto", "cuda") or not torch.cuda.is_available() or is_sole:
             return choose_device(name, 1)
+        if self.local_rank is None:
+            raise ValueError("Set LOCAL_RANK or device='cuda:N', to give each rank its own GPU.")
         return choose_device(f"cuda:{self.local_rank}", 1, f"Local rank {self.local_rank}")
 
     def leader_address(self) -> str:
@@ -89,20 +101,22 @@ class Job:
         return address
 
     def notice_board(self) -> tuple[dist.Store, str]:
-        """Where rank 0 leaves the invitation to this program's next engine."""
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return _store(self), f"corellm/{attempt}/{next(_engines)}"
+        """Where rank 0 leaves word of this program's next engine."""
+        key = f"corellm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_engines)}"
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun hosts one
+            return join_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), key
+        if dist.is_initialized():  # the program's own group has one, and may have the port
+            return dist.distributed_c10d._get_default_store(), key
+        return _own_store(self), key
 
 
 @cache
-def _store(job: Job) -> dist.Store:
-    port = int(os.environ.get("MASTER_PORT", "29500"))
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun hosts one
-        return join_store(os.environ["MASTER_ADDR"], port)
-    if job.rank > 0 or (dist.is_initialized() and "MASTER_PORT" in os.environ):
-        return join_store(job.leader_address(), port)
+def _own_store(job: Job) -> dist.Store:
+    address, port = job.leader_address(), int(os.environ.get("MASTER_PORT", "29500"))
+    if job.rank > 0:
+        return join_store(address, port)
     try:
-        return host_store(job.leader_address(), port)
+        return host_store(address, port)
     except ValueError as error:
         raise ValueError(f"{error}. Check MASTER_ADDR and MASTER_PORT.") from None
 
@@ -110,7 +124,7 @@ def _store(job: Job) -> dist.Store:
 class ExternalLauncher(NetworkLauncher):
     def __init__(self, size: int) -> None:
         super().__init__(size)
-        self._job = Job.read(size)
+        self._job, self._has_invited = Job.read(size), False
         self.address, self.threads = self._job.leader_address(), self._job.threads
 
     def device(self, name: str) -> torch.device:
@@ -119,6 +133,25 @@ class ExternalLauncher(NetworkLauncher):
     def invite(self, invitation: Invitation) -> None:
         store, key = self._job.notice_board()
         store.set(key, json.dumps(asdict(invitation)))
+        self._has_invited = True
+
+    def close(self) -> None:
+        """If the engine never got that far, call the ranks only to hang up. Or they would wait."""
+        if self.size > 1 and not self._has_invited:
+            with suppress(Exception):  # what stopped the engine matters more
+                self.wait_for_ranks(min(_LINGER, patience()))
+        self._has_invited = True
+
+
+@contextmanager
+def dismissing_followers(args: EngineArgs) -> Iterator[None]:
+    """For what rank 0 does before it builds the engine."""
+    try:
+        yield
+    except Exception:
+        if args.distributed_executor_backend == "external_launcher" and not is_follower(args):
+            ExternalLauncher(args.tensor_parallel_size).close()
+        raise
 
 
 def is_follower(args: EngineArgs) -> bool:
@@ -132,6 +165,7 @@ def join(args: EngineArgs) -> tuple[Connection, Seat]:
     device = job.device(args.device)
     try:
         store, key = job.notice_board()
+        store.wait([key], timedelta(seconds=patience()))
         invitation = Invitation(**json.loads(store.get(key)))
     except dist.DistError as error:
         raise EngineDeadError(

@@ -66,8 +66,11 @@ class NetworkLauncher(Launcher):
         return (lambda: store), partial(join_store, self.address, store.port)
 
     def start(self, device: torch.device) -> list[Connection]:
+        return self.wait_for_ranks(patience())
+
+    def wait_for_ranks(self, seconds: float) -> list[Connection]:
         joined: dict[int, Connection] = {}
-        key, deadline = secrets.token_hex(32), time.monotonic() + patience()
+        key, deadline = secrets.token_hex(32), time.monotonic() + seconds
         with _listen(self.address, 0) as listener:
             listener.settimeout(0.2)
             self.invite(Invitation(self.address, listener.getsockname()[1], key))
@@ -76,7 +79,7 @@ class NetworkLauncher(Launcher):
                 if time.monotonic() > deadline:
                     raise EngineDeadError(
                         f"Ranks {missing} did not reach rank 0 at {self.address} within "
-                        f"{patience():g} s. CORELLM_JOIN_TIMEOUT sets that time."
+                        f"{seconds:g} s. CORELLM_JOIN_TIMEOUT sets that time."
                     )
                 with suppress(OSError, EOFError, AuthenticationError):  # nobody, or a stranger
                     connection = _tuned(listener.accept()[0])
@@ -105,7 +108,15 @@ def host_store(address: str, port: int) -> dist.TCPStore:
 
 
 def join_store(address: str, port: int) -> dist.TCPStore:
-    return dist.TCPStore(address, port, timeout=timedelta(seconds=patience()))
+    deadline = time.monotonic() + patience()
+    while True:  # torch would try for twice its timeout, at growing gaps
+        try:
+            socket.create_connection((address, port), 5).close()
+            return dist.TCPStore(address, port, timeout=timedelta(seconds=60))
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise dist.DistNetworkError(f"{address} port {port}: {error}") from None
+            time.sleep(0.2)
 
 
 def _listen(address: str, port: int) -> socket.socket:

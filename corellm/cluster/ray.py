@@ -1,6 +1,7 @@
 """Ranks as Ray actors in a placement group. The process that builds the engine is rank 0."""
 
 import os
+import signal
 from contextlib import suppress
 from typing import Any
 
@@ -41,7 +42,10 @@ class RayLauncher(NetworkLauncher):
         if name.startswith("cuda:"):
             raise ValueError(f"Ray chooses the GPUs, so device cannot be {name!r}. Use 'cuda'.")
         if not ray.is_initialized():
+            on_sigterm = signal.getsignal(signal.SIGTERM)
             ray.init(include_dashboard=False)  # it joins RAY_ADDRESS, or this machine's cluster
+            if on_sigterm is signal.SIG_IGN:  # a server's engine, which must outlast the drain
+                signal.signal(signal.SIGTERM, on_sigterm)
         self.address = ray.util.get_node_ip_address()
         context = ray.get_runtime_context()
         is_driver = not (context.get_actor_id() or context.get_task_id())

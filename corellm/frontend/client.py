@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
-from corellm.cluster.external import serve_and_exit_if_follower
+from corellm.cluster.external import dismissing_followers, serve_and_exit_if_follower
 from corellm.config import EngineArgs
 from corellm.core.request import NewRequest, Update
 from corellm.errors import EngineDeadError
@@ -137,18 +137,22 @@ class EngineClient:
         self.engine: EngineLoop | RemoteLoop | Replicas
         args._check()
         serve_and_exit_if_follower(args)
-        if separate_process or args.data_parallel_size > 1:
+        is_apart = separate_process or args.data_parallel_size > 1
+        # Assets load while a child does, unless other ranks would then be left waiting for it.
+        if not is_apart or args.distributed_executor_backend == "external_launcher":
+            with dismissing_followers(args):
+                self.assets = Assets(args)
+        if is_apart:
             _require_no_ray_here(args)
             kind = Replicas if args.data_parallel_size > 1 else RemoteLoop
             self.engine = kind(args, self._on_updates, self._on_death)
             try:
-                self.assets = Assets(args)
+                self.assets = getattr(self, "assets", None) or Assets(args)
                 self.engine.wait_until_ready()
             except BaseException:
                 self.engine.stop()
                 raise
         else:
-            self.assets = Assets(args)
             self.engine = EngineLoop(EngineHost(self.assets), self._on_updates, self._on_death)
         self.front = Front(self.assets, self.engine.facts)
 

@@ -21,6 +21,8 @@ class Entry:
     """Its id on that replica. Each move gives a new one, so that no stale update can pass."""
     queued_at: float | None = None
     """None until the replica has accepted it."""
+    strikes: int = 0
+    """How many replicas died as they were offered it. It may be what kills them."""
 
 
 @dataclass

@@ -5,7 +5,10 @@ Rank 0 does each call, and sends its outcome to the others, whose same call retu
 
 import gc
 import hashlib
+import os
 import queue
+import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -51,15 +54,15 @@ class Follower:
     def __init__(self, assets: Assets) -> None:
         self._outcomes: queue.SimpleQueue[tuple[bytes | None, Any]] = queue.SimpleQueue()
         self._is_read = True
-        connection, seat = external.join(assets.args)
+        self._connection, seat = external.join(assets.args)
 
         def keep(outcome: tuple[bytes, Any]) -> None:
             if self._is_read:
                 self._outcomes.put(outcome)
 
         def serve() -> None:
-            with connection:
-                failure = worker.serve(connection, seat, keep)
+            with self._connection:
+                failure = worker.serve(self._connection, seat, keep)
             self._outcomes.put((None, failure or EngineDeadError("Rank 0 has closed the engine.")))
             gc.collect()  # the group must go now, or rank 0 would wait in a collective
             torch.cuda.empty_cache()
@@ -88,6 +91,11 @@ class Follower:
         """Rank 0 has the only one."""
 
     def close(self) -> None:
-        """Rank 0 may have work for this rank until it closes too."""
+        """Rank 0 may have work for this rank until it closes too, unless this program failed."""
         self._is_read = False
-        self._thread.join()
+        if sys.exception() or getattr(sys, "last_value", None):
+            with suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as end:
+                end.shutdown(socket.SHUT_RDWR)
+            self._thread.join(10)
+        else:
+            self._thread.join()

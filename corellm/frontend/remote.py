@@ -1,12 +1,16 @@
 """An EngineLoop in a child process, so that text and HTTP never take its interpreter lock.
 
-The parent sends (number, method, arguments). The child sends ("reply", number, value or error),
+The parent sends (number, method, arguments). Those of a call are pickled apart, with the parent's
+import path and folder, so that the child reads them as it would, and outlives any that it cannot.
+The child sends ("reply", number, value or error),
 ("admitted", ids) before a step if asked to, ("updates", ...) after each, and ("death", error) last.
 """
 
 import itertools
 import logging
 import os
+import pickle
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -65,7 +69,7 @@ class RemoteLoop:
     def call(self, name: str, *arguments: Any) -> Future[Any]:
         number, future = next(self._numbers), Future[Any]()
         future.set_running_or_notify_cancel()
-        data = pickling.dumps((number, name, arguments))
+        data = pickle.dumps((number, name, (_surroundings(), pickling.dumps(arguments))))
         with self._lock:
             if self._death is not None:
                 raise EngineDeadError(str(self._death))
@@ -117,6 +121,20 @@ class RemoteLoop:
             future.set_exception(EngineDeadError(str(death)))
 
 
+def _surroundings() -> tuple[list[str], str | None]:
+    with suppress(OSError):  # the folder may be gone
+        return sys.path, os.getcwd()
+    return sys.path, None
+
+
+def _unpack(surroundings: tuple[list[str], str | None], data: bytes) -> Any:
+    paths, folder = surroundings
+    sys.path.extend(path for path in paths if path not in sys.path)
+    if folder is not None:
+        os.chdir(folder)
+    return pickle.loads(data)
+
+
 def serve(connection: Connection) -> None:
     """The child's program."""
     lock = threading.Lock()
@@ -153,6 +171,12 @@ def serve(connection: Connection) -> None:
             number, name, arguments = message
             if name == "abort":
                 loop.abort(*arguments)
+                continue
+            try:
+                arguments = _unpack(*arguments)
+            except Exception as error:
+                problem = f"The engine's process cannot unpickle a request: {error!r}"
+                send("reply", number, ValueError(problem))
             else:
                 loop.call(name, *arguments).add_done_callback(partial(reply, number))
     loop.stop()

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -22,6 +22,32 @@ from corellm.frontend.remote import RemoteLoop
 from corellm.metrics import Gauge, Metric
 
 logger = logging.getLogger("corellm")
+
+_METRICS_PATIENCE = 5  # seconds
+
+
+class ReplicaDeath(str):
+    """A request's error that is no fault of its own, so that it may be sent again."""
+
+
+def _lost(entries: Iterable[Entry], replica: int, death: Exception) -> list[Update]:
+    reason = ReplicaDeath(f"Replica {replica} died. {death}")
+    return [Update(entry.request.id, [], "error", reason) for entry in entries]
+
+
+def _in_background(work: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    """On a thread of its own: a pool takes no work once the main thread has ended."""
+    future = Future[Any]()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="corellm-replicas", daemon=True).start()
+    return future
 
 
 class Replicas:
@@ -41,7 +67,7 @@ class Replicas:
         first = choose_device(args.device, count * ranks, asked_by)
         threads = max(1, torch.get_num_threads() // count)
         self._caches, self._ledger = args.enable_prefix_caching, Ledger(count)
-        self._lock, self._calls = threading.Lock(), ThreadPoolExecutor(32, "corellm-replicas")
+        self._lock = threading.Lock()
         self._death: EngineDeadError | None = None
         self._stopping = False
         self._loops: list[RemoteLoop] = []
@@ -64,15 +90,15 @@ class Replicas:
         with self._lock:
             self._check()
             if name == "metrics":
-                return self._calls.submit(self._metrics)
+                return _in_background(self._metrics)
             if name != "submit":
                 ask = self._ask_one if name == "check" else self._ask_all
-                return self._calls.submit(ask, name, *arguments)
+                return _in_background(ask, name, *arguments)
             requests, window = arguments
             window = window if window and len(requests) > window else None
             entries = {request.id: Entry(request, window) for request in requests}
             self._ledger.open |= entries
-            return self._calls.submit(self._submit, list(entries.values()))
+            return _in_background(self._submit, list(entries.values()))
 
     def abort(self, ids: Iterable[int]) -> None:
         with self._lock:
@@ -83,7 +109,6 @@ class Replicas:
         self._stopping = True
         for loop in self._loops:
             loop.stop()
-        self._calls.shutdown(wait=not threading.current_thread().name.startswith("corellm-"))
 
     def _check(self) -> None:
         if self._death is not None:
@@ -106,7 +131,7 @@ class Replicas:
             return failed
 
     def _submit(self, entries: list[Entry]) -> dict[int, list[str]]:
-        """Queue all or none, on replicas that are alive. Return who checks each one's result."""
+        """Queue all or none. Return who checks each one's result."""
         checkers: dict[int, list[str]] = {entry.request.id: [] for entry in entries}
         try:
             while entries:
@@ -159,6 +184,11 @@ class Replicas:
             with self._lock:
                 closed, homeless = self._ledger.accept(part)
             self._recall(closed)  # an abort may have overtaken them
+            for entry in homeless:
+                entry.strikes += error is not None
+            if suspects := [entry for entry in homeless if entry.strikes > 1]:
+                self.abort([entry.request.id for entry in suspects])
+                self._on_updates(_lost(suspects, replica, error))
             orphans += homeless
         return orphans, refusals
 
@@ -170,7 +200,7 @@ class Replicas:
         with self._lock:
             updates = self._ledger.translate(replica, updates)
             if not self._stopping and self._death is None and (surplus := self._ledger.surplus()):
-                self._calls.submit(self._move, *surplus)
+                _in_background(self._move, *surplus)
         self._on_updates(updates)
 
     def _died(self, replica: int, death: EngineDeadError) -> None:
@@ -181,41 +211,46 @@ class Replicas:
                 self._death = death
             else:
                 started, queued = self._ledger.bury(replica)
-                self._calls.submit(self._move, queued)
+                _in_background(self._move, queued)
         if self._death is death:
             self._on_death(death)
             return
-        reason = f"Replica {replica} died. {death}"
-        logger.error("%s The others take over its %d queued requests.", reason, len(queued))
-        self._on_updates([Update(entry.request.id, [], "error", reason) for entry in started])
+        logger.error("Replica %d died, and %d requests move. %s", replica, len(queued), death)
+        self._on_updates(_lost(started, replica, death))
 
-    def _ask_each(self, name: str, *arguments: Any, only_one: bool = False) -> dict[int, Any]:
-        """The answers of the replicas that are alive."""
-        answers: dict[int, Any] = {}
-        while not answers:
+    def _ask_each(self, name: str, *arguments: Any, only_one: bool = False) -> list[Future[Any]]:
+        """The finished calls of the replicas that are alive."""
+        calls: dict[int, Future[Any]] = {}
+        while not calls:
             with self._lock:
                 self._check()
                 books = self._ledger.books
                 asked = [min(books, key=lambda r: len(books[r]))] if only_one else list(books)
-            for replica, call in [(r, self._ask(r, name, *arguments)) for r in asked]:
-                try:
-                    answers[replica] = call.result()
-                except EngineDeadError as error:
+            calls = {replica: self._ask(replica, name, *arguments) for replica in asked}
+            for replica in asked:
+                if isinstance(error := calls[replica].exception(), EngineDeadError):
                     self._died(replica, error)
-        return answers
+                    del calls[replica]
+        return list(calls.values())
 
     def _ask_one(self, name: str, *arguments: Any) -> Any:
-        return self._ask_each(name, *arguments, only_one=True).popitem()[1]
+        return self._ask_each(name, *arguments, only_one=True)[0].result()
 
     def _ask_all(self, name: str, *arguments: Any) -> Any:
-        """Sets are united, and one True wins. Of any other answers, the first counts."""
-        answers = list(self._ask_each(name, *arguments).values())
-        if all(isinstance(answer, set) for answer in answers):
-            return set().union(*answers)
-        return any(answer is True for answer in answers) or answers[0]
+        """One True wins, even over an error, and sets are united. Otherwise the first counts."""
+        calls = self._ask_each(name, *arguments)
+        if any(call.exception() is None and call.result() is True for call in calls):
+            return True
+        answers = [call.result() for call in calls]
+        return set().union(*answers) if all(isinstance(a, set) for a in answers) else answers[0]
 
     def _metrics(self) -> list[Metric]:
-        answers = self._ask_each("metrics")
+        """Of those that answer in time, so that a frozen replica shows."""
+        with self._lock:
+            alive = list(self._ledger.books)
+        calls = {replica: self._ask(replica, "metrics") for replica in alive}
+        wait(calls.values(), _METRICS_PATIENCE)
+        answers = {r: c.result() for r, c in calls.items() if c.done() and not c.exception()}
         found: list[Metric] = [Gauge("corellm:replicas_alive", len(answers))]
         for replica, metrics in answers.items():
             found += [replace(m, labels=m.labels | {"engine": str(replica)}) for m in metrics]

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from corellm.errors import EngineDeadError, PluginError
+from corellm.frontend.replicas import ReplicaDeath
 
 _TYPES = {
     401: "authentication_error",
@@ -39,6 +40,11 @@ class ApiError(HTTPException):
 
     def response(self) -> Response:
         return json_response(self.body(), self.status_code, self.headers)
+
+
+def failure(reason: str) -> ApiError:
+    """For a request that failed as it ran. Clients try a 503 again."""
+    return ApiError(503 if isinstance(reason, ReplicaDeath) else 422, reason)
 
 
 def json_response(

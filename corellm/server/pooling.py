@@ -15,7 +15,7 @@ from corellm.frontend.scoring import Scoring
 from corellm.inputs import random_uuid
 from corellm.pooling_params import PoolingParams, PoolingTask
 from corellm.server.bodies import Phrase, RequestId, Strict, TokenId
-from corellm.server.errors import ApiError, json_response
+from corellm.server.errors import ApiError, failure, json_response
 from corellm.server.service import Job, Service
 
 MAX_TEXTS = 2048
@@ -129,7 +129,7 @@ class _Pooled(Job):
         results = await generation.finals()
         for result in results:
             if result.error:
-                raise ApiError(422, result.error)
+                raise failure(result.error)
         tokens = sum(len(result.prompt_token_ids) for result in results)
         usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
         head = {"id": self._id, "object": "list", "created": int(time.time()), "model": self._model}

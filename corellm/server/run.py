@@ -14,7 +14,7 @@ from typing import Any
 import uvicorn
 
 from corellm.async_llm import AsyncLLM
-from corellm.cluster.external import serve_and_exit_if_follower
+from corellm.cluster.external import dismissing_followers, serve_and_exit_if_follower
 from corellm.config import EngineArgs
 from corellm.plugins.discovery import PluginSet
 from corellm.server.app import build_app
@@ -32,7 +32,9 @@ def run(
     serve_and_exit_if_follower(args)
     # uvicorn drains on these, and then raises them again for the handler that it found.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with _bind(options) as listener, AsyncLLM(args, separate_process=True) as llm:
+    with dismissing_followers(args):
+        listener = _bind(options)
+    with listener, AsyncLLM(args, separate_process=True) as llm:
         with asyncio.Runner(loop_factory=_fastest_loop) as runner:
             runner.run(_serve(llm, options, plugin_options, listener))
         if llm._finalizer.alive:  # or else the end of the drain stopped the engine

@@ -20,7 +20,7 @@ from corellm.outputs import RequestOutput
 from corellm.plugins.serving import ModelNames
 from corellm.sampling_params import RequestOutputKind, SamplingParams
 from corellm.server.bodies import Generate
-from corellm.server.errors import ApiError, as_api_error, json_response
+from corellm.server.errors import ApiError, as_api_error, failure, json_response
 from corellm.server.options import ServerOptions
 
 MAX_SEQUENCES = 1024  # prompts times choices, in one request
@@ -173,7 +173,7 @@ class Answer(Job):
     async def _choices_of(self, generation: Generation) -> AsyncIterator[list[dict[str, Any]]]:
         async for index, output in generation:
             if output.error:
-                raise ApiError(422, output.error)
+                raise failure(output.error)
             if self._writer.counts_output:
                 self._output_tokens += sum(len(each.token_ids) for each in output.outputs)
             self._cached_tokens += output.num_cached_tokens if output.finished else 0

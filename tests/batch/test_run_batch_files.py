@@ -71,6 +71,38 @@ def test_a_title_above_the_header_is_left_out(read, title):
         assert rows[0].line == title.count("\n") + 2
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("prompt\none\nan image, text, or audio\nred, green, blue\n", "one"),
+        ("prompt,kind,notes\none,code\ntwo,text\nthree,code\n", "one"),
+        ("text,kind\none,text\ntwo,text\n", "one"),
+        ("Prompt, May 2026\nid,prompt\n1,one\n", "one"),
+    ],
+)
+def test_a_value_that_is_a_columns_name_does_not_move_the_header(read, text, expected):
+    rows, prompts = read("in.csv", text)
+    assert prompts.prompt(rows[0].values) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("in.csv", "id,type,question\n1,text,Why?\n2,code,How?\n", "line 1 may be the header"),
+        ("in.csv", "Prompt\nMay\nid,prompt\n1,one\n", "the header may be line 1 or 3"),
+    ],
+)
+def test_an_ambiguous_table_is_refused(read, name, text, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(name, text)
+
+
+def test_quotes_that_may_join_a_tsvs_rows_are_an_error(read):
+    rows, _ = read("in.tsv", 'id\tprompt\n1\t"Open\n2\tplain\n3\t15"\n4\tlast\n')
+    assert "Lines 2 to 4 may be rows" in rows[0].error
+    assert (rows[1].error, rows[1].values["prompt"]) == (None, "last")
+
+
 def test_another_encoding_is_named_and_not_guessed(read):
     with pytest.raises(ValueError, match="line 2: The byte 0xe9 is not valid utf-8.*--encoding"):
         read("a.csv", CSV.encode("cp1252"))
@@ -139,7 +171,10 @@ def test_any_text_survives_a_table_in_any_dialect(read):
         writer.writerows([("id", "prompt"), *enumerate(texts)])
         data = text.getvalue().encode(draw.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
         rows, _ = read("a.csv", data)
-        assert [(row.values["prompt"], row.error) for row in rows] == [(t, None) for t in texts]
+        assert [row.values["prompt"] for row in rows] == texts
+        for row, value in zip(rows, texts, strict=True):  # unless its lines are rows as they stand
+            tabs = [line.count("\t") for line in f"\t{value}".split("\n")]
+            assert bool(row.error) == (separator == "\t" and len(tabs) > 1 and set(tabs) == {1})
 
 
 @pytest.mark.parametrize(("kind", "separator"), [("csv", ","), ("tsv", "\t")])

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from importlib import import_module
 
 import peft
 import psutil
@@ -11,6 +12,7 @@ import torch
 
 from corellm import LLM, EngineArgs, LoRARequest, SamplingParams, StructuredOutputsParams
 from corellm.errors import EngineDeadError
+from corellm.server.errors import failure
 from corellm.testing import metric, reference_model
 
 OPTIONS = {"device": "cpu", "max_num_seqs": 2, "enable_lora": True, "seed": 1}
@@ -78,6 +80,27 @@ def test_a_request_that_a_replica_refuses_is_named(llm):
     assert metric(llm, "num_requests_running") + metric(llm, "num_requests_waiting") == 0
 
 
+def test_replicas_see_the_callers_folder_and_imports(llm, adapter, tmp_path, monkeypatch):
+    (tmp_path / "late_module.py").write_text("def ban(ids, logits):\n    return logits * 0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(adapter.lora_path)
+    params = SamplingParams(temperature=0, logits_processors=[import_module("late_module").ban])
+    (result,) = llm.generate("a", params, False, lora_request=LoRARequest("here", 7, "."))
+    assert result["token_ids"] == [0] * 16
+    assert llm.pin_lora(7) and llm.remove_lora(7)
+
+    class Unreadable:
+        def __call__(self, ids, logits):
+            return logits
+
+        def __reduce__(self):
+            return int, ("no number",)
+
+    with pytest.raises(ValueError, match="cannot unpickle .*no number"):
+        llm.generate("a", SamplingParams(logits_processors=[Unreadable()]), False)
+    assert metric(llm, "replicas_alive") == 2
+
+
 def test_an_idle_replica_takes_over_a_queue(llm, tmp_path):
     def wait_for_the_rest(ids, logits):
         while len(os.listdir(tmp_path)) < 10:  # more than the other replica was given
@@ -108,6 +131,7 @@ def test_a_dead_replicas_queue_moves_and_the_last_death_is_an_error(llm, cpu_llm
     failed = [position for position, result in enumerate(results) if result.error]
     assert failed == [0, 2]  # the two that were running there
     assert "died" in results[0].error and "signal 9" in results[0].error
+    assert failure(results[0].error).status_code == 503
     expected = tokens(cpu_llm().generate(prompts, greedy, False))
     assert all(tokens(results)[n] == expected[n] for n in range(12) if n not in failed)
     assert metric(llm, "replicas_alive") == 1

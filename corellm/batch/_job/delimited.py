@@ -41,13 +41,29 @@ class _Header:
         return [name for cell in self.record.cells if (name := cell.strip())]
 
     @property
+    def folded(self) -> set[str]:
+        return {fold(name.strip('"')) for name in self.names}  # a space may precede the quote
+
+    @property
     def usual_width(self) -> int:
         return statistics.mode([len(record.cells) for record in self.below] or [0])
 
+    @property
+    def fits(self) -> bool:
+        return len(self.names) > 1 and 0 <= self.usual_width - len(self.record.cells) <= 1
+
     def rank(self) -> tuple[bool, int, int]:
-        """A title may hold a column's name too, but it is not as wide as the rows."""
-        fits = len(self.names) > 1 and 0 <= self.usual_width - len(self.record.cells) <= 1
-        return fits, -self.record.line, len(self.record.cells)
+        return self.fits, -self.record.line, len(self.record.cells)
+
+    def rows_above(self) -> list[_Record]:
+        """Those that cannot pass for a title, which is narrower than the header or is prose."""
+        own = self.record.cells
+        return [
+            record
+            for record in self.above
+            if sum(map(bool, map(str.strip, record.cells))) >= max(2, len(self.names))
+            and not (_is_padded(record.cells) and not _is_padded(own))
+        ]
 
 
 class Delimited:
@@ -58,7 +74,7 @@ class Delimited:
         header = self._find_header(usual, wanted)
         cells = header.record.cells
         self._separator = header.separator if len(cells) > 1 else _NONE
-        self._padded = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:] if cell)
+        self._padded = _is_padded(cells)
         self._line = header.record.line
         self._widest = max(len(cells), header.usual_width)
         self._fenced = any(r.cells[0].startswith("```") for r in header.above if r.cells)
@@ -77,9 +93,33 @@ class Delimited:
         if not ways:
             raise ValueError(f"{self._text.path} has no rows.")
         if found := [way for way in ways if _holds(way, wanted)]:
-            return max(found, key=_Header.rank)
+            return self._choose(found, wanted)
         names = [name.strip('"') for name in max(ways, key=_Header.rank).names]
         raise ValueError(f"{self._text.path} {missing_columns(wanted, names)}")
+
+    def _choose(self, found: list[_Header], wanted: Sequence[Sequence[str]]) -> _Header:
+        """The first line with the names that are wanted. But a title or a value may be one too."""
+        first = max(found, key=lambda way: (-way.record.line, way.rank()))
+        line = first.record.line
+        if (rows := first.rows_above()) and rows[-1].line == line - 1:
+            raise ValueError(
+                f"{self._text.path}: line {line} has the name of a column that the job needs, but "
+                f"line {rows[0].line} may be the header. Name one of its columns with "
+                "--prompt-column, or if it is a title, delete it."
+            )
+        needed = {fold(name) for alternatives in wanted for name in alternatives}
+        for way in sorted(found, key=_Header.rank, reverse=True):
+            if way.record.line > line and way.fits and not way.rows_above():
+                is_next = way.above[-1].line == line
+                shares_a_name = needed & way.folded & first.folded
+                if is_next and shares_a_name:
+                    return way
+                if is_next or shares_a_name:
+                    raise ValueError(
+                        f"{self._text.path}: the header may be line {line} or {way.record.line}. "
+                        "Delete any title, or put values that hold a separator in quotes."
+                    )
+        return first
 
     def _name_columns(self, cells: list[str], wanted: Sequence[Sequence[str]]) -> list[str]:
         names = [cell.strip() for cell in cells]
@@ -120,6 +160,13 @@ class Delimited:
                         f"A quote is out of place ({error}). Put the whole value in quotes, "
                         "and double each quote inside it."
                     )
+            tabs = len(record.cells) - 1 if separator == "\t" else 0
+            if tabs and len(taken) > 1 and all(text.count("\t") == tabs for text in taken):
+                record.error = (
+                    f"Lines {number} to {number + len(taken) - 1} may be rows, or one row with a "
+                    "value in quotes. If they are rows, put the value that begins with a quote in "
+                    "quotes, and double those inside it. If not, use CSV or JSONL."
+                )
             record.error = self._text.damage("".join(taken)) or record.error
             number += len(taken)
             taken.clear()
@@ -143,5 +190,8 @@ class Delimited:
 
 
 def _holds(way: _Header, wanted: Sequence[Sequence[str]]) -> bool:
-    names = {fold(name.strip('"')) for name in way.names}  # a space may precede the quote
-    return all(any(fold(name) in names for name in alternatives) for alternatives in wanted)
+    return all(any(fold(name) in way.folded for name in alternatives) for alternatives in wanted)
+
+
+def _is_padded(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:] if cell)
