@@ -3,7 +3,8 @@
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ logger = logging.getLogger("corellm")
 
 _SETTINGS_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_SAMPLE_BYTES, _SAMPLES_BETWEEN_RANKS = 4096, 16
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Weights:
     def __init__(self, name: str, files: list[Path]) -> None:
         self.files = files
         self._repository = None if Path(name).expanduser().is_dir() else name
-        self._marks = [*map(_mark, files)]
+        self._marks = [fingerprint([file], _SAMPLES_BETWEEN_RANKS) for file in files]
 
     def find_here(self, hub: Hub, rank: int) -> list[Path]:
         files = self.files
@@ -79,7 +81,7 @@ class Weights:
             folder = hub.folder(self._repository, commit.name, names)
             files = [folder / name for name in names]
         for file, mark in zip(files, self._marks, strict=True):
-            if not file.is_file() or _mark(file) != mark:
+            if not file.is_file() or fingerprint([file], _SAMPLES_BETWEEN_RANKS) != mark:
                 problem = "differs from rank 0's" if file.is_file() else "does not exist"
                 raise ModelLoadError(
                     f"On the machine of rank {rank}, {file} {problem}. Put the model in a folder "
@@ -88,15 +90,23 @@ class Weights:
         return files
 
 
-def _mark(path: Path) -> bytes:
-    """A digest of a file's size and of samples from all over it."""
-    size = path.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with path.open("rb", buffering=0) as file:
-        for part in range(16):
-            file.seek(size * part // 16)
-            digest.update(file.read(4096))
-    return digest.digest()
+def fingerprint(paths: Iterable[Path], samples: int = 4096) -> str:
+    """A digest of files' names and content. A large one is known by its size and by `samples`.
+
+    Batch jobs store it, so with the default it must never change.
+    """
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        digest.update(os.fsencode(f"{path.name}\0{size}\0"))
+        with path.open("rb") as file:
+            if size <= 4 * samples * _SAMPLE_BYTES:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+                continue
+            for sample in range(samples):
+                offset = sample * (size - _SAMPLE_BYTES) // (samples - 1)
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    return digest.hexdigest()
 
 
 class Checkpoint:

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from corellm._options import check_value
-from corellm.cluster.external import dismissing_followers, is_follower
+from corellm.cluster.external import is_follower
 from corellm.config import EngineArgs
-from corellm.frontend.assets import Assets
+from corellm.frontend.assets import Assets, load_assets
 from corellm.frontend.front import Front
 from corellm.frontend.host import EngineHost
 from corellm.frontend.lockstep import Follower, Leader
@@ -31,9 +31,7 @@ class LLM(PoolingCalls):
     """A model, ready to run. `options` are the fields of EngineArgs, and the plugins' own."""
 
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
-        args = EngineArgs(model, tokenizer=tokenizer, **options)
-        with dismissing_followers(args):
-            assets = Assets(args)
+        assets = load_assets(EngineArgs(model, tokenizer=tokenizer, **options))
         self._host = _host_for(assets)
         self._front = Front(assets, self._host.facts)
         self._finalizer = weakref.finalize(self, self._host.close)

@@ -18,6 +18,7 @@ from corellm.core.scheduler import Limits, Scheduler
 from corellm.core.settings import Settings
 from corellm.core.workers import Assignment, Workers
 from corellm.errors import PluginError
+from corellm.layers import Group
 from corellm.plugins.context import Services
 from corellm.plugins.discovery import PluginSet
 
@@ -57,14 +58,15 @@ def start_engine(
         max_drafts = max((proposer.max_drafts for proposer in proposers.values()), default=0)
         settings = replace(settings, max_drafts=max_drafts)
     with phase("devices"):
-        extending = plugins.implementing("corellm_model_extension")
-        options = {
-            k: v for k, v in plugin_options.items() if plugins.option_owners.get(k) in extending
-        }
-        budget = MemoryBudget(settings)
-        weights = Weights(checkpoint.name, files)
-        assignment = Assignment(settings, model_class, weights, extending, options, services.hub)
-        runner = Runner(settings, workers.start(assignment), budget)
+        budget, group = MemoryBudget(settings), Group()
+        if settings.tensor_parallel_size > 1:
+            extending = plugins.implementing("corellm_model_extension")
+            owners, weights = plugins.option_owners, Weights(checkpoint.name, files)
+            options = {k: v for k, v in plugin_options.items() if owners.get(k) in extending}
+            group = workers.start(
+                Assignment(settings, model_class, weights, extending, options, services.hub)
+            )
+        runner = Runner(settings, group, budget)
     with phase("weights"):
         runner.load(
             model_class, files, plugins.build("corellm_model_extension", settings, services)

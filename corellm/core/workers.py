@@ -33,7 +33,7 @@ class Assignment:
 
 
 class Workers:
-    """With one rank there are none, and every method here does nothing."""
+    """Until they are started there are none, and every other method here does nothing."""
 
     def __init__(self, launcher: Launcher) -> None:
         self.launcher = launcher
@@ -45,8 +45,6 @@ class Workers:
     def start(self, assignment: Assignment) -> Group:
         settings, launcher = assignment.settings, self.launcher
         size, device = settings.tensor_parallel_size, settings.device
-        if size == 1:
-            return Group()
         our_store, their_store = launcher.stores()
         try:
             parts = (

@@ -1,6 +1,7 @@
 """All that an engine and its front end both need, short of the weights."""
 
 from corellm._checkpoint import Checkpoint, Hub, load_tokenizer
+from corellm.cluster.external import dismissing_followers
 from corellm.config import EngineArgs
 from corellm.core.startup import Phases
 from corellm.frontend.intake import sampling_defaults
@@ -40,3 +41,9 @@ class Assets:
             return Tokenizer(load_tokenizer(checkpoint.folder, checkpoint.config))
         folder = self.hub.folder(args.tokenizer or checkpoint.name, args.tokenizer_revision)
         return Tokenizer(load_tokenizer(folder))
+
+
+def load_assets(args: EngineArgs) -> Assets:
+    """For the process that a launcher's other ranks may be waiting on."""
+    with dismissing_followers(args):
+        return Assets(args)

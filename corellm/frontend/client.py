@@ -8,11 +8,11 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
-from corellm.cluster.external import dismissing_followers, serve_and_exit_if_follower
+from corellm.cluster.external import serve_and_exit_if_follower
 from corellm.config import EngineArgs
 from corellm.core.request import NewRequest, Update
 from corellm.errors import EngineDeadError
-from corellm.frontend.assets import Assets
+from corellm.frontend.assets import Assets, load_assets
 from corellm.frontend.front import Front
 from corellm.frontend.host import EngineHost
 from corellm.frontend.loop import EngineLoop
@@ -137,22 +137,21 @@ class EngineClient:
         self.engine: EngineLoop | RemoteLoop | Replicas
         args._check()
         serve_and_exit_if_follower(args)
-        is_apart = separate_process or args.data_parallel_size > 1
-        # Assets load while a child does, unless other ranks would then be left waiting for it.
-        if not is_apart or args.distributed_executor_backend == "external_launcher":
-            with dismissing_followers(args):
-                self.assets = Assets(args)
-        if is_apart:
+        if separate_process or args.data_parallel_size > 1:
+            # Assets load while the child does, unless a failure would leave other ranks waiting.
+            is_launched = args.distributed_executor_backend == "external_launcher"
+            early = load_assets(args) if is_launched else None
             _require_no_ray_here(args)
             kind = Replicas if args.data_parallel_size > 1 else RemoteLoop
             self.engine = kind(args, self._on_updates, self._on_death)
             try:
-                self.assets = getattr(self, "assets", None) or Assets(args)
+                self.assets = early or Assets(args)
                 self.engine.wait_until_ready()
             except BaseException:
                 self.engine.stop()
                 raise
         else:
+            self.assets = load_assets(args)
             self.engine = EngineLoop(EngineHost(self.assets), self._on_updates, self._on_death)
         self.front = Front(self.assets, self.engine.facts)
 

@@ -1,13 +1,11 @@
 """What decides a job's results, and so must be the same for it to resume."""
 
-import hashlib
 import json
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from corellm._checkpoint import Checkpoint, Hub
+from corellm._checkpoint import Checkpoint, Hub, fingerprint
 from corellm.batch._job.options import Job, changed, flag
 from corellm.batch._job.source import Source
 from corellm.text.chat import load_template
@@ -32,7 +30,6 @@ _MODEL_FILES = (
     *("config.json", "generation_config.json", "modules.json", "sentence_bert_config.json"),
     *("config_sentence_transformers.json", "[0-9]_*/config.json", "[0-9]_*/model.safetensors"),
 )
-_WHOLE, _PIECES, _PIECE = 2**26, 4096, 4096  # a larger file is known by samples
 
 
 def identify(
@@ -49,8 +46,10 @@ def identify(
     folders = {n: hub.folder(path, files=["adapter_*"]) for n, path in adapters.items()}
     return {
         "input": {"name": str(source.path), "digest": source.digest},
-        "model": {"name": args.model, "digest": _digest([*files, *checkpoint.weight_files()])},
-        "adapters": {n: _digest(_matching(f, ["adapter_*"])) for n, f in sorted(folders.items())},
+        "model": {"name": args.model, "digest": fingerprint([*files, *checkpoint.weight_files()])},
+        "adapters": {
+            n: fingerprint(_matching(f, ["adapter_*"])) for n, f in sorted(folders.items())
+        },
         "settings": _settings(job, source, texts),
     }
 
@@ -92,18 +91,3 @@ def _settings(job: Job, source: Source, texts: Mapping[str, Any]) -> dict[str, A
 
 def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
-
-
-def _digest(paths: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in paths:
-        size = path.stat().st_size
-        digest.update(os.fsencode(f"{path.name}\0{size}\0"))
-        with path.open("rb") as file:
-            if size <= _WHOLE:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-                continue
-            for piece in range(_PIECES):
-                offset = piece * (size - _PIECE) // (_PIECES - 1)
-                digest.update(os.pread(file.fileno(), _PIECE, offset))
-    return digest.hexdigest()
