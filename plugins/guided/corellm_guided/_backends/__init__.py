@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class Grammar:
 
 
 class Backend(ABC):
-    name: ClassVar[str]
+    name: str
 
     def __init__(self, vocabulary: Vocabulary, timeout: float) -> None:
         self.vocabulary, self.timeout = vocabulary, timeout
@@ -69,6 +69,10 @@ class Backend(ABC):
                     self.rollback(matcher, count)
                 return False
         return True
+
+    def advance(self, matcher: Matcher, tokens: list[int]) -> None:
+        """Advance by tokens that are known to be legal."""
+        self.accept_all(matcher, tokens)
 
     def accept_each(self, jobs: list[tuple[Matcher, int]]) -> Sequence[bool]:
         """Advance many matchers by a token each. One that refuses is of no further use."""

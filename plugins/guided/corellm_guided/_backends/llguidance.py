@@ -1,7 +1,7 @@
 """llguidance: an Earley parser over a lazy lexer. It compiles in milliseconds."""
 
 import re
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
@@ -11,6 +11,8 @@ from corellm_guided._backends import Backend, Grammar, UnsupportedError
 from corellm_guided._backends.lark import TagRules, json_rule, terminal
 from corellm_guided._backends.llguidance_json import enforceable, first_line
 from corellm_guided._constraint import Constraint
+from corellm_guided._memo.backend import Memo
+from corellm_guided._memo.states import first_state
 from corellm_guided._schema.document import Gap, Schema
 from corellm_guided._sources import GrammarText, whitespace_tree
 from corellm_guided._tags.reading import Tags
@@ -42,6 +44,13 @@ class _Tokens:
         return []
 
 
+@dataclass(slots=True)
+class _Matcher:
+    native: LLMatcher
+    since_mask: int = 0
+    """How many tokens it has taken since it last computed a mask."""
+
+
 class LLGuidance(Backend):
     name = "llguidance"
 
@@ -49,6 +58,7 @@ class LLGuidance(Backend):
         super().__init__(vocabulary, timeout)
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)), slices=_SLICES)
         self._executor = LLExecutor()
+        self._memo = Memo(self)
 
     def compile(self, constraint: Constraint, parsed: Any) -> Grammar:
         if isinstance(parsed, Schema):
@@ -65,7 +75,7 @@ class LLGuidance(Backend):
             lark = f"start: {terminal(parsed)}"
         matcher = self._matcher(lark)
         if matcher.is_error():
-            reason = self.failure(matcher)
+            reason = first_line(matcher.get_error())
             raise UnsupportedError(f"cannot compile the {constraint.kind}: {reason}.")
         return Grammar(self, matcher, gaps, size=_BYTES_PER_CHAR * len(lark))
 
@@ -74,39 +84,56 @@ class LLGuidance(Backend):
 
         def attempt(candidate: dict[str, Any]) -> str:
             matchers.append(self._matcher(f"start: {json_rule(candidate, whitespace)}"))
-            return self.failure(matchers[-1])
+            return first_line(matchers[-1].get_error())
 
         lowered = enforceable(schema, attempt)
         size = _BYTES_PER_CHAR * len(constraint.source)
-        return Grammar(self, matchers[-1], lowered.gaps, lowered.schema, size)
+        grammar = Grammar(self, matchers[-1], lowered.gaps, lowered.schema, size)
+        return self._memo.wrap(grammar, first_state(lowered.schema, whitespace))
 
     def _matcher(self, lark: str) -> LLMatcher:
         return LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark + _OPTIONS), log_level=0)
 
-    def start(self, grammar: Grammar) -> LLMatcher:
-        return grammar.compiled.deep_copy()
+    def start(self, grammar: Grammar) -> _Matcher:
+        # Copies share their lexer, so each finds it warm, and threads take turns with it.
+        return _Matcher(grammar.compiled.deep_copy())
 
-    def accept(self, matcher: LLMatcher, token: int) -> bool:
-        return matcher.try_consume_tokens([token]) == 1
+    def accept(self, matcher: _Matcher, token: int) -> bool:
+        count = matcher.native.try_consume_tokens([token])
+        matcher.since_mask += count
+        return count == 1
 
-    def accept_all(self, matcher: LLMatcher, tokens: list[int]) -> bool:
-        return matcher.validate_tokens(tokens) == len(tokens) and matcher.consume_tokens(tokens)
+    def accept_all(self, matcher: _Matcher, tokens: list[int]) -> bool:
+        if matcher.native.validate_tokens(tokens) < len(tokens):
+            return False
+        self.advance(matcher, tokens)
+        return not matcher.native.is_error()
 
-    def accept_each(self, jobs: list[tuple[LLMatcher, int]]) -> Sequence[bool]:
-        # A token takes microseconds, which is less than waking the pool's threads does.
-        return [matcher.consume_token(token) for matcher, token in jobs]
+    def advance(self, matcher: _Matcher, tokens: list[int]) -> None:
+        matcher.native.consume_tokens(tokens)
+        matcher.since_mask += len(tokens)
 
-    def rollback(self, matcher: LLMatcher, count: int) -> None:
-        matcher.rollback(count)
+    def rollback(self, matcher: _Matcher, count: int) -> None:
+        matcher.native.rollback(count)
+        matcher.since_mask -= count
+        if matcher.since_mask < 0:
+            # llguidance keeps its last mask through a rollback, and would give it again for other
+            # text of as many lexemes. A mask of this place replaces it.
+            self.next_mask(matcher)
 
-    def is_complete(self, matcher: LLMatcher) -> bool:
-        return matcher.is_accepting()
+    def is_complete(self, matcher: _Matcher) -> bool:
+        return matcher.native.is_accepting()
 
-    def fill(self, jobs: list[tuple[LLMatcher, int]], masks: Mask) -> None:
-        self._executor.unsafe_compute_mask_ptr(jobs, masks.ctypes.data, masks[0].nbytes, len(masks))
+    def fill(self, jobs: list[tuple[_Matcher, int]], masks: Mask) -> None:
+        for matcher, _ in jobs:
+            matcher.since_mask = 0
+        natives = [(matcher.native, row) for matcher, row in jobs]
+        self._executor.unsafe_compute_mask_ptr(
+            natives, masks.ctypes.data, masks[0].nbytes, len(masks)
+        )
 
-    def failure(self, matcher: LLMatcher) -> str:
-        return first_line(matcher.get_error())
+    def failure(self, matcher: _Matcher) -> str:
+        return first_line(matcher.native.get_error())
 
 
 def _as_lark(grammar: GrammarText) -> str:

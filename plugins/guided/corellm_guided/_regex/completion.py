@@ -11,7 +11,8 @@ _PREFERRED = "a0A1"
 _MAX_MOVES = 4096
 _Work = tuple[int, int, Any] | None
 """What is left to match: a node's id, how many of its parts are done, and the work behind it."""
-_State = frozenset[_Work]
+Progress = frozenset[_Work]
+"""A place in one Completer's regex. It is empty once nothing can match."""
 
 
 class Completer:
@@ -23,17 +24,18 @@ class Completer:
         """The most characters that the completion of any prefix has."""
         self._nodes: dict[int, Tree] = {}
         self._examples: dict[int, str] = {}
-        self._moves: dict[tuple[_State, str], _State] = {}
-        self._start = self._state([self._push(tree, None)])
+        self._moves: dict[tuple[Progress, str], Progress] = {}
+        self.start = self._state([self._push(tree, None)])
 
     def complete(self, prefix: str) -> str | None:
-        state = self._start
+        state = self.start
         for char in prefix:
-            following = self._moves.get((state, char))
-            state = self._move(state, char) if following is None else following
+            state = self.move(state, char)
         return min(map(self._rest, state), key=lambda text: (len(text), text), default=None)
 
-    def _move(self, state: _State, char: str) -> _State:
+    def move(self, state: Progress, char: str) -> Progress:
+        if (known := self._moves.get((state, char))) is not None:
+            return known
         if len(self._moves) >= _MAX_MOVES:
             self._moves = {}
         waiting = [(self._nodes[work[0]], work[2]) for work in state if work is not None]
@@ -45,7 +47,7 @@ class Completer:
         self._nodes[id(node)] = node
         return id(node), 0, rest
 
-    def _state(self, works: Iterable[_Work]) -> _State:
+    def _state(self, works: Iterable[_Work]) -> Progress:
         """Unfold each until it is done, or waits for a character."""
         stack, seen, ready = list(works), set(), set()
         while stack:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from corellm_guided._regex import tree
+from corellm_guided._regex.completion import Completer, completer
 from corellm_guided._regex.reading import read
 from corellm_guided._schema import rewrites
 from corellm_guided._schema.document import AT, TYPES, Gap, Node, Schema
@@ -67,9 +68,21 @@ def lower(schema: Schema, abilities: Abilities) -> Lowered:
     return Lowered(root, list(lowering.gaps), lowering.paths)
 
 
+class Spelt(str):
+    """A pattern of a lowered schema, in its backend's syntax."""
+
+    source: str
+
+    @cached_property
+    def automaton(self) -> Completer:
+        return completer(self.source)
+
+
 @lru_cache(maxsize=1024)
 def _spelt(pattern: str, spell: Callable[[tree.Tree], str]) -> str:
-    return f"^{spell(read(pattern, search=True).tree)}$"
+    spelt = Spelt(f"^{spell(read(pattern, search=True).tree)}$")
+    spelt.source = pattern
+    return spelt
 
 
 class _Lowering:
