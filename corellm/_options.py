@@ -66,6 +66,8 @@ def _describe(hint: Any) -> str:
 def check_value(name: str, value: Any, hint: Any, minimum: float | None = None) -> None:
     """Raise a ValueError unless `value` has the type `hint`, and is at least `minimum`."""
     alternatives = _alternatives(hint)
+    if value is None and types.NoneType in alternatives:
+        return
     if not any(_matches(value, alternative) for alternative in alternatives):
         wanted = " or ".join(map(_describe, alternatives))
         raise ValueError(f"{name} must be {wanted}, got {value!r:.200}.")

@@ -67,7 +67,7 @@ class EngineArgs:
     dtype: DType = option("auto", "The type of the weights, the activations and the KV cache.")
     seed: int | None = option(None, "Makes requests without a seed of their own repeatable.")
     deterministic: bool = option(
-        False, "Give a request the same tokens whatever shares its batch. Only on a CPU."
+        False, "Give a request the same tokens whatever shares its batch, at some cost."
     )
     tensor_parallel_size: int = option(1, "Ranks to split the model over.", minimum=1, flag="-tp")
     data_parallel_size: int = option(
@@ -75,6 +75,9 @@ class EngineArgs:
     )
     distributed_executor_backend: Literal["mp", "uni", "ray", "external_launcher"] = option(
         "mp", "What starts the ranks: this process, Ray, or else torchrun, mpirun or srun."
+    )
+    attention_backend: str = option(
+        "auto", "auto is corellm's own kernels. Plugins add others, such as flash-attn."
     )
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
     async_scheduling: bool | None = option(

@@ -14,7 +14,7 @@ import torch
 from corellm import LLM, AsyncLLM, EngineArgs, SamplingParams
 from corellm.errors import InsufficientMemoryError, ModelLoadError
 from corellm.layers.parallel import Group, connect
-from corellm.testing import assert_matches, byte_tokenizer, metric, reference_model
+from corellm.testing import assert_matches, byte_tokenizer, metric, reference_model, tiny_checkpoint
 
 pytestmark = pytest.mark.gpu
 SMALL = {"dtype": "float32", "gpu_memory_utilization": 0.05, "max_num_batched_tokens": 64}
@@ -81,6 +81,40 @@ def test_bfloat16_logprobs_under_a_mixed_load_with_preemption(full_size, random_
     theirs = (exact - rough).gather(2, exact.topk(4).indices).abs().max().item()
     print(f"largest logprob error: corellm {ours:.4f}, transformers in bfloat16 {theirs:.4f}")
     assert ours < 2 * theirs
+
+
+def test_deterministic_results_are_equal_to_the_last_bit(full_size, random_prompts):
+    prefix, *prompts = random_prompts(1024, 1, 130, 700, 3000, *[20] * 150, vocab=10000)
+    prompts[4:] = [prefix + prompt for prompt in prompts[4:]]
+    params = SamplingParams(max_tokens=30, logprobs=0, seed=3, top_p=0.9, ignore_eos=True)
+    options = {"max_model_len": 4096, "gpu_memory_utilization": 0.15}
+    with LLM(full_size, deterministic=True, max_num_batched_tokens=2500, **options) as llm:
+        together = llm.generate(prompts, params)
+        assert metric(llm, "prefix_cache_hits") > 0
+        for prompt, result in list(zip(prompts, together, strict=True))[:6]:
+            llm.reset_prefix_cache()
+            assert llm.generate(prompt, params)[0].outputs == result.outputs
+    assert_matches(reference_model(full_size, "cuda"), together[:6], tolerance=0.15)
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_a_context_of_16000_tokens(tmp_path, random_prompts, head_dim):
+    model = tiny_checkpoint(tmp_path, head_dim=head_dim, max_position_embeddings=16384)
+    params = SamplingParams(max_tokens=8, logprobs=3, seed=0, ignore_eos=True)
+    with LLM(model, dtype="float16", gpu_memory_utilization=0.1, max_num_seqs=4) as llm:
+        results = llm.generate(random_prompts(16000, 9), params)
+    assert_matches(reference_model(model, "cuda"), results, tolerance=0.05)
+
+
+def test_sampling_in_a_graph_gives_the_cpus_tokens(tiny, cpu_llm, random_prompts):
+    prompts = random_prompts(*range(1, 41))
+    params = [
+        SamplingParams(seed=i, max_tokens=3 + i, temperature=i % 3 / 2, top_p=1 - i % 4 / 5)
+        for i in range(40)
+    ]
+    with LLM(tiny, max_num_seqs=20, **SMALL) as llm:
+        results = llm.generate(prompts, params)
+    assert tokens_of(results) == tokens_of(cpu_llm().generate(prompts, params))
 
 
 def test_peak_memory_stays_inside_the_budget(full_size, random_prompts):

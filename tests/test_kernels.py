@@ -10,7 +10,7 @@ from corellm.kernels.tiles import SharedPrefixes, offsets_within
 
 pytest.importorskip("triton")
 
-from corellm.kernels.cuda import CudaKernels
+from corellm.kernels.cuda import CudaKernels, InvariantCudaKernels
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -80,6 +80,23 @@ def test_matrix_products(dtype):
     assert_close(tuned.add_product(residual.clone(), x, weight), product + residual)
 
 
+@pytest.mark.parametrize("dtype", [*DTYPES[:2], torch.float16])
+@pytest.mark.parametrize("kernels", [tuned, InvariantCudaKernels()], ids=["fastest", "invariant"])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 38, 1100), (5, 70, 77), (131, 6, 48)])
+def test_fused_products(dtype, kernels, rows, outputs, inputs):
+    x, weight = (
+        normal(rows, inputs, dtype=dtype),
+        normal(outputs, inputs, dtype=dtype) / inputs**0.5,
+    )
+    bias, gain = normal(outputs, dtype=dtype), 1 + normal(inputs, dtype=dtype) / 4
+    for options in [(bias, (gain, 1e-5), "silu"), (None, (gain, 0.5), None), (bias, None, "relu")]:
+        wide = [o.float() if torch.is_tensor(o) else o for o in (x, weight, *options)]
+        assert_close(kernels.project(x, weight, *options), reference.project(*wide))
+    residual, product = normal(rows, outputs, dtype=dtype), x.double() @ weight.double().T
+    assert_close(kernels.add_product(residual.clone(), x, weight), product + residual)
+    assert_close(kernels.linear(x[None], weight), product[None])
+
+
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "rotates", "normalizes"),
@@ -141,8 +158,8 @@ def test_attention(dtype, requests, heads, kv_heads, dim, block_size, window):
     room = tiler.capacities(tokens, mixed=True)
     padded = [np.pad(t, [(0, n - len(t)), (0, 0)]) for t, n in zip(lists, room, strict=True)]
     tiles = tiler.view(torch.from_numpy(np.concatenate(padded).ravel()).to(DEVICE), tokens, True)
-    for splits in (1, 3):
-        batch.tiles = type(tiles)(tiles.narrow, tiles.wide, tiles.shared, splits)
+    for splits in [(1, 3), (3, 1)]:
+        batch.tiles = type(tiles)(tiles.narrow, tiles.wide, tiles.shared, *splits)
         assert_close(tuned.attend(query, cache, batch, 0.2, window), expected)
 
 

@@ -11,6 +11,7 @@ from corellm import SamplingParams
 from corellm.errors import EngineDeadError
 from corellm.layers import projections
 from corellm.plugins import (
+    AttentionBackend,
     LogitsProcessor,
     ModelExtension,
     Prepared,
@@ -18,7 +19,7 @@ from corellm.plugins import (
     RequestHandler,
     hookimpl,
 )
-from corellm.testing import assert_matches, metric, reference_model
+from corellm.testing import assert_matches, metric, reference_model, tiny_checkpoint
 
 GREEDY = {"temperature": 0, "logprobs": 1, "ignore_eos": True}
 
@@ -87,6 +88,66 @@ def test_a_handler_follows_its_requests(cpu_llm):
     with pytest.raises(ValueError, match="Request 1: not this one"):
         llm.generate(["a", "b"], [tagged("innocent"), tagged("refused")])
     assert diary.events["innocent"] == ["close"]
+
+
+class Seer(RequestHandler):
+    """Knows each request's tokens from its tag, but for every ninth."""
+
+    def prepare(self, request):
+        return Prepared(request.params.extra_args["tag"])
+
+    def foresee(self, request, known):
+        done = len(request.token_ids) - request.num_prompt_tokens
+        return [[5, 10**6][at % 2] if at % 9 == 8 else t for at, t in enumerate(known)][done:]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("drafted", [False, True])
+def test_foreseen_tokens_change_nothing_but_the_steps(
+    cpu_llm, tiny, random_prompts, overlap, drafted
+):
+    prompts, sampling = random_prompts(3, 20, 9), {"temperature": 1, "seed": 4, "max_tokens": 40}
+    expected = [r["token_ids"] for r in cpu_llm().generate(prompts, tagged(0, **sampling))]
+    options = {"async_scheduling": overlap, "num_gpu_blocks_override": 7, "max_model_len": 64}
+    if drafted:
+        options["speculative_config"] = {"model": str(tiny), "num_speculative_tokens": 2}
+    llm = cpu_llm(plugins=[plugin(request_handler=lambda _: Seer())], **options)
+    params = [tagged(known, **sampling) for known in [*expected, None]]
+    *results, broken = llm.generate([*prompts, [1]], params)
+    assert [result["token_ids"] for result in results] == expected
+    assert "'probe' failed: TypeError" in broken.outputs[0].error
+    assert metric(llm, "foreseen_tokens") > metric(llm, "foreseen_tokens_accepted") > 20
+    assert metric(llm, "num_preemptions") > 0
+
+
+class Plain(AttentionBackend):
+    def attend(self, query, keys, values, batch, scale, window):
+        out, (bounds, lengths, table) = torch.zeros_like(query), batch.sequences
+        for first, end, length, blocks in zip(bounds, bounds[1:], lengths, table, strict=False):
+            k, v = (x[blocks].flatten(0, 1)[:length].transpose(0, 1) for x in (keys, values))
+            distance = torch.arange(length - (end - first), length)[:, None] - torch.arange(length)
+            visible = (distance >= 0) & (distance < (window or length))
+            out[first:end] = torch.nn.functional.scaled_dot_product_attention(
+                query[first:end].transpose(0, 1), k, v, visible, scale=scale, enable_gqa=True
+            ).transpose(0, 1)
+        Plain.calls += 1
+        return out
+
+    calls = 0
+
+
+def test_an_attention_backend_is_chosen_by_name(cpu_llm, tmp_path, random_prompts):
+    hook = hookimpl(lambda register: register("my-own", Plain))
+    options = {"plugins": [SimpleNamespace(corellm_register_attention_backends=hook)]}
+    model = tiny_checkpoint(tmp_path, "mistral", sliding_window=20)
+    llm = cpu_llm(model, attention_backend="MY_OWN", max_num_batched_tokens=32, **options)
+    results = llm.generate(random_prompts(50, 1, 17), SamplingParams(**GREEDY))
+    assert_matches(reference_model(model), results)
+    assert Plain.calls > 0
+    with pytest.raises(ValueError, match="my-onw.*my-own"):
+        cpu_llm(attention_backend="my-onw", **options)
+    with pytest.raises(ValueError, match="deterministic=True cannot"):
+        cpu_llm(attention_backend="my-own", deterministic=True, **options)
 
 
 class OneTagAtATime(RequestHandler):

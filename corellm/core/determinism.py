@@ -25,9 +25,9 @@ def _refuse(cause: str) -> ValueError:
 
 
 def check_settings(settings: Settings, extensions: Collection[str]) -> None:
-    if settings.device.type != "cpu":
-        raise _refuse("it works only on the CPU")
-    if native.library(settings.dtype) is None:
+    if settings.attention_backend is not None:
+        raise _refuse("it needs corellm's own attention, and attention_backend names another")
+    if settings.device.type == "cpu" and native.library(settings.dtype) is None:
         raise _refuse("it needs the C kernels, and so a compiler, and float32 or bfloat16")
     if settings.tensor_parallel_size > 2:
         raise _refuse("a sum over more than two ranks has no fixed order")

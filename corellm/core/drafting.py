@@ -85,7 +85,8 @@ class Drafting:
         work = plan.work
         sampled = work.samples > 0
         shape = int(sampled.sum()), work.next_drafts
-        step = DraftStep(plan.requests, work.slots, work.starts, work.counts, sampled, shape[1])
+        rows = plan.requests, work.slots, work.starts, work.counts, sampled
+        step = DraftStep(*rows, work.next_drafts, list(work.foreseen))
         with blame(self._name):
             drafts = self._proposer.propose(step)
             if work.next_drafts == 0:

@@ -16,6 +16,7 @@ from corellm.core.plan import Plan, Work
 from corellm.core.request import NewRequest, Request, Scores, Update
 from corellm.core.runner import Logits, Runner
 from corellm.core.sampler import Sampler, Samples
+from corellm.core.sampling_graphs import SamplingGraphs
 from corellm.core.scheduler import Scheduler
 from corellm.core.workers import Workers
 from corellm.metrics import Histogram, _latency_histogram
@@ -44,6 +45,7 @@ class Engine:
     drafting: Drafting | None
     workers: Workers
     commands: deque[tuple[str, Any]]
+    sampling_graphs: SamplingGraphs | None = None
     between_tokens: Histogram = field(
         default_factory=lambda: _latency_histogram("inter_token_latency")
     )
@@ -93,9 +95,14 @@ class Engine:
             self.sampler.admit(request)
         if self.drafting is not None:
             self.scheduler.expect_drafts(plan, self.drafting.plan(plan))
-        logits, prompt_scores = self.runner.forward(self._announce(plan.work))
+        work, graphs = plan.work, self.sampling_graphs
+        result, step, logits = self.runner.run(self._announce(work)), _InFlight(plan, []), None
+        if graphs is not None and graphs.fits(work) and not self.runner.target.is_extended:
+            step.samples = Samples(logprobs.download(graphs.sample(len(work.slots))))
+        else:
+            logits, step.prompt_scores = self.runner.read_out(work, result)
         updates = self._commit()
-        self._sample(_InFlight(plan, prompt_scores), logits)
+        self._sample(step, logits)
         return updates
 
     def _announce(self, work: Work) -> Work:
@@ -112,6 +119,8 @@ class Engine:
 
     def _sample(self, step: _InFlight, logits: Logits | None) -> None:
         work = step.plan.work
+        for row, foreseen in work.foreseen.items():
+            step.plan.requests[row].drafts = foreseen
         if logits is not None:
             step.samples = self.sampler.sample(step.plan, logits)
             self.runner.accept(work, logits, step.samples.tokens)
@@ -157,9 +166,8 @@ class Engine:
                 generated += len(kept)
                 earlier.append(request.last_token_at)
                 request.last_token_at = now
-            if verified and self.drafting is not None:
-                accepted = sum(a == b for a, b in zip(verified, kept, strict=False))
-                self.drafting.observe(request, len(verified), accepted)
+            if verified:
+                self._count_drafts(request, verified, kept, row in work.foreseen)
             if first in scores and request.new.logprobs is not None:
                 update.logprobs = [scores[first + j] for j in range(len(kept))]
             if row in prompts:
@@ -171,6 +179,16 @@ class Engine:
             if then is not None:
                 self.between_tokens.observe(now - then, requests)
         return updates
+
+    def _count_drafts(
+        self, request: Request, drafts: list[int], kept: list[int], were_foreseen: bool
+    ) -> None:
+        accepted = sum(a == b for a, b in zip(drafts, kept, strict=False))
+        if were_foreseen:
+            self.scheduler.totals["foreseen_tokens"] += len(drafts)
+            self.scheduler.totals["foreseen_tokens_accepted"] += accepted
+        elif self.drafting is not None:
+            self.drafting.observe(request, len(drafts), accepted)
 
 
 class PoolingEngine(Engine):

@@ -14,7 +14,7 @@ from corellm.core.settings import Settings
 from corellm.core.slots import Slots
 from corellm.kernels.batch import Batch, upload
 from corellm.kernels.tiles import SharedPrefixes, Tiler, offsets_within
-from corellm.layers import Attention, Model
+from corellm.layers import Attention, CausalLM, Model, OutputHead
 from corellm.plugins import ModelExtension
 from corellm.plugins.discovery import blame
 
@@ -102,7 +102,28 @@ class Executor:
         pinned = torch.from_numpy(inputs).pin_memory()
         self._inputs[: len(inputs)].copy_(pinned, non_blocking=True)
         self._graphs.replay(shape)
+        return self.replayed(tokens)
+
+    def replayed(self, tokens: int) -> Pass:
+        """The first `tokens` rows of the buffers that every graph leaves its result in."""
         return Pass(self._hidden[:tokens], self._inputs[:tokens], self._positions[:tokens])
+
+    def idle(self, tokens: int) -> None:
+        """Fill those rows with padding, and turn every extension off."""
+        self._inputs[:tokens], self._positions[:tokens] = self._slots.padding_slot, 0
+        self._variant = (False,) * len(self._extensions)
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether the latest pass had an extension on."""
+        return any(self._variant)
+
+    @property
+    def can_capture_logits(self) -> bool:
+        """A model promises that only of `forward`, so its head must be our own."""
+        is_ours = getattr(type(self._model), "logits", None) is CausalLM.logits
+        head = getattr(self._model, "lm_head", None)
+        return self._graphs is not None and is_ours and type(head) is OutputHead
 
     def logits(self, hidden: Tensor, slots: Tensor) -> Tensor:
         """Logits for some rows of the latest pass, which belong to `slots`."""
@@ -149,8 +170,8 @@ class Executor:
             offsets_within(counts),
         )
         by_token[0] = self._slots.padding_slot
-        by_token[0, : len(offsets)] = np.repeat(slots, counts)
-        by_token[1, : len(offsets)] = np.repeat(starts, counts)
+        by_token[0, : len(offsets)] = slots.repeat(counts)
+        by_token[1, : len(offsets)] = starts.repeat(counts)
         by_token[2] = shift - 1
         by_token[3, : len(offsets)] = offsets
         at = by_token.size
@@ -196,7 +217,7 @@ class Executor:
         """Compile the kernels for steps of every kind, and capture the graphs."""
         for mixed, sizes in self._sizes.items():
             # Extensions and libraries may choose their kernels by size.
-            for size in sizes if self._settings.graphs else {sizes[0], sizes[-1]}:
+            for size in sizes:
                 hidden = self.rehearse(size, mixed).hidden
         if not self._settings.graphs:
             return

@@ -1,5 +1,6 @@
 """Calls each plugin's request handler, for the requests that it has claimed."""
 
+from collections.abc import Sequence
 from hashlib import sha256
 
 from corellm.core.request import Request
@@ -10,6 +11,11 @@ from corellm.plugins.discovery import blame
 class Handlers:
     def __init__(self, by_plugin: dict[str, RequestHandler]) -> None:
         self.by_plugin = by_plugin
+        self._foreseers = {
+            name: handler
+            for name, handler in by_plugin.items()
+            if getattr(type(handler), "foresee", None) not in (None, RequestHandler.foresee)
+        }
 
     def prepare(self, request: Request) -> None:
         keys = [b"salt:" + request.cache_key]
@@ -18,6 +24,7 @@ class Handlers:
                 prepared = handler.prepare(request)
             if prepared is not None:
                 request.states[name] = prepared.state
+                request.foreseeable |= name in self._foreseers
                 if prepared.cache_key:
                     keys.append(name.encode() + b"\0" + prepared.cache_key)
         request.cache_key = b"".join(sha256(key).digest() for key in keys)
@@ -36,6 +43,17 @@ class Handlers:
         for name, state in request.states.items():
             with blame(name):
                 self.by_plugin[name].on_admit(request, state)
+
+    def foresee(self, request: Request) -> Sequence[int]:
+        for name, handler in self._foreseers.items():
+            try:
+                if name in request.states and len(
+                    tokens := handler.foresee(request, request.states[name])
+                ):
+                    return [int(token) for token in tokens]
+            except Exception as error:
+                request.fail(f"Plugin {name!r} failed: {type(error).__name__}: {error}")
+        return ()
 
     def on_release(self, request: Request) -> None:
         for name, state in request.states.items():

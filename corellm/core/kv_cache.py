@@ -1,10 +1,11 @@
 """Decides which KV blocks each request holds, and which are kept for later requests to reuse."""
 
-from array import array
 from collections import OrderedDict
 from hashlib import blake2s, sha256
 
-from corellm.core.request import Request
+import numpy as np
+
+from corellm.core.request import Request, as_int32
 
 
 class KVCache:
@@ -23,6 +24,7 @@ class KVCache:
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self._promised: dict[bytes, Request] = {}  # prompt blocks that are being computed
+        self._latest: tuple[bytes, np.ndarray, list[bytes]] = b"", as_int32([]), []
 
     @property
     def num_free(self) -> int:
@@ -37,7 +39,7 @@ class KVCache:
         if request.scored < request.to_score:
             reusable = request.scored
         hits: list[int] = []
-        for key in self._hashes(request, reusable)[: reusable // self.block_size]:
+        for key in self._hashes(request, len(request.token_ids))[: reusable // self.block_size]:
             block = self._block_of.get(key)
             if block is None:
                 return None if key in self._promised else hits
@@ -111,9 +113,21 @@ class KVCache:
     def _hashes(self, request: Request, tokens: int) -> list[bytes]:
         """The request's block hashes, computed at least as far as `tokens`."""
         hashes, size = request.block_hashes, self.block_size
-        for start in range(len(hashes) * size, tokens - size + 1, size):
-            # The root uses another function, so that no key can imitate a block.
-            parent = hashes[-1] if hashes else blake2s(request.cache_key).digest()
-            content = array("i", request.token_ids[start : start + size])
-            hashes.append(sha256(parent + content.tobytes()).digest())
+        first, end = len(hashes) * size, tokens // size * size
+        if first >= end:
+            return hashes
+        content = as_int32(request.token_ids[first:end])
+        if first == 0:  # prompts that arrive together often begin alike
+            key, other, known = self._latest
+            common = min(len(content), len(other)) * (key == request.cache_key)
+            same = np.append(content[:common] == other[:common], False).argmin()
+            hashes += known[: same // size]
+            self._latest = request.cache_key, content, hashes
+        # The root uses another function, so that no key can imitate a block.
+        parent, data = (
+            hashes[-1] if hashes else blake2s(request.cache_key).digest(),
+            content.tobytes(),
+        )
+        for at in range(4 * (len(hashes) * size - first), len(data), 4 * size):
+            hashes.append(parent := sha256(parent + data[at : at + 4 * size]).digest())
         return hashes

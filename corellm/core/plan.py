@@ -34,6 +34,8 @@ class Work:
     scoring: list[Scoring] = field(default_factory=list)
     commands: list[tuple[str, Any]] = field(default_factory=list)
     next_drafts: int = 0
+    foreseen: dict[int, list[int]] = field(default_factory=dict)
+    """By row: drafts from the host, which replace any that a proposer left on the device."""
     per_token: list[bool] = field(default_factory=list)
     """In a pooling engine, where `samples` is 1 for a text's last chunk: see NewRequest."""
     pair_starts: list[int] = field(default_factory=list)

@@ -1,11 +1,18 @@
 """A sequence inside the engine, and the messages that go in and come out."""
 
+import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from corellm.sampling_params import SamplingParams
+
+
+def as_int32(token_ids: Sequence[int]) -> np.ndarray:
+    """Three times as fast as `np.array`. Raises struct.error for an id that does not fit."""
+    return np.frombuffer(struct.pack(f"{len(token_ids)}i", *token_ids), np.int32)
 
 
 @dataclass
@@ -77,6 +84,8 @@ class Request:
         self.ahead = 0  # tokens scheduled past those, drafts included
         self.num_drafts = 0  # drafts on the device for its next step; an upper bound in flight
         self.drafts: list[int] = []  # their ids, once the step that made them is committed
+        self.plain_until = 0  # below this position, a step of one token needs nothing new
+        self.foreseeable = False  # whether a handler may know its next tokens
         self.scored = 0  # prompt positions whose logprobs have been scheduled
         self.to_score = 0 if new.prompt_logprobs is None else len(new.prompt) - 1
         self.vetoed_since: int | None = None

@@ -22,7 +22,7 @@ from corellm.kernels.batch import upload
 from corellm.kernels.tiles import offsets_within
 from corellm.layers import Attention, CausalLM, Encoder, Group, LayerContext
 from corellm.layers.loading import load_weights
-from corellm.plugins import ModelExtension
+from corellm.plugins import AttentionBackend, ModelExtension
 from corellm.plugins.discovery import blame
 
 
@@ -40,12 +40,17 @@ class Runner:
         self.settings, self.group, self._budget = settings, group, budget
         self._extensions: dict[str, ModelExtension] = {}
         self._executors: list[Executor] = []  # the target's, then any of a proposer
+        self._attention: AttentionBackend | None = None
         self._pooler = Pooler(settings, settings.pooling.method) if settings.pooling else None
 
     def load(
         self, model_class: type, files: Sequence[Path], extensions: dict[str, ModelExtension]
     ) -> None:
         self._extensions = extensions
+        if self.settings.attention_backend:
+            name, backend = self.settings.attention_backend
+            with blame(name, ValueError):
+                self._attention = backend(self.settings)
         if self.settings.deterministic:
             determinism.check_settings(self.settings, extensions)
         with self._fitting("The weights and the plugins' buffers"):
@@ -55,8 +60,8 @@ class Runner:
                     extension.attach(model)
             self.slots = Slots(self.settings)
             vocab_size = self.settings.vocab_size
-            self._target = Executor(model, vocab_size, self.slots, self.settings, extensions)
-        self._executors.append(self._target)
+            self.target = Executor(model, vocab_size, self.slots, self.settings, extensions)
+        self._executors.append(self.target)
 
     def load_beside(self, model_class: type, config: Any, files: Sequence[Path]) -> Executor:
         """Load a second, unsharded model on this rank, whose KV uses the same block ids."""
@@ -68,7 +73,7 @@ class Runner:
     def _build(self, model_class: type, config: Any, files: Sequence[Path], group: Group) -> Any:
         settings = self.settings
         where = settings.device, settings.dtype, settings.max_model_len, group
-        context = LayerContext(*where, deterministic=settings.deterministic)
+        context = LayerContext(*where, settings.deterministic, self._attention)
         with torch.random.fork_rng(devices=[]):  # torch's own layers draw initial weights
             model = model_class(context, config)
             if not isinstance(model, CausalLM | Encoder):
@@ -127,7 +132,7 @@ class Runner:
             for executor in self._executors:
                 executor.allocate_cache(num_blocks)
             if self.settings.deterministic:
-                determinism.check_model(self._target)
+                determinism.check_model(self.target)
             if self.settings.device.type == "cuda":
                 for executor in self._executors:
                     executor.prepare()
@@ -135,26 +140,29 @@ class Runner:
                         continue
                     idle = executor.rehearse(self.settings.max_sampled_rows, mixed=False)
                     # Largest first, so that the allocator can cut every later size from these.
-                    executor.logits(idle.hidden, idle.slots)
+                    for rows in (len(idle.slots), 1):
+                        executor.logits(idle.hidden[:rows], idle.slots[:rows])
 
-    def _run(self, work: Work) -> Pass:
+    def run(self, work: Work) -> Pass:
+        """Enqueue a step's forward pass."""
         for name, command in work.commands:
             with blame(name):
                 self._extensions[name].execute(command)
         self.slots.update(work)
-        return self._target.forward(work.slots, work.starts, work.counts)
+        return self.target.forward(work.slots, work.starts, work.counts)
 
     def pool(self, work: Work) -> Tensor:
         """Enqueue a pooling engine's step. Return float32 rows in the order of `Pooler.pool`."""
         assert self._pooler is not None and self.settings.pooling is not None
-        rows, slots = self._pooler.pool(work, self._run(work))
+        rows, slots = self._pooler.pool(work, self.run(work))
         if self.settings.pooling.classifies and len(rows):
-            return self._target.classify(rows, slots).float()
+            return self.target.classify(rows, slots).float()
         return rows
 
-    def forward(self, work: Work) -> tuple[Logits | None, list[list[logprobs.PendingScores]]]:
-        """Enqueue a step. Return its logits, and the prompt logprobs for each of `work.scoring`."""
-        result = self._run(work)
+    def read_out(
+        self, work: Work, result: Pass
+    ) -> tuple[Logits | None, list[list[logprobs.PendingScores]]]:
+        """Return a pass's logits, and the prompt logprobs for each of `work.scoring`."""
         ends = np.cumsum(work.counts)
         scores = []
         for row, offset, tokens, alternatives in work.scoring:
@@ -167,7 +175,7 @@ class Runner:
             rows = np.repeat(ends - work.samples, work.samples) + offsets_within(work.samples)
             index = upload(rows, self.settings.device)
             result = Pass(*(tensor[index] for tensor in result))
-        values = self._target.logits(result.hidden, result.slots)
+        values = self.target.logits(result.hidden, result.slots)
         return Logits(values, result.slots, result.positions), scores
 
     def _score_prompt(
@@ -177,7 +185,7 @@ class Runner:
         for first in tokens[:: logprobs.ROWS_AT_ONCE]:
             rows = slice(first, min(first + logprobs.ROWS_AT_ONCE, tokens.stop))
             hidden, slots, positions = (tensor[rows] for tensor in result)
-            logits = self._target.logits(hidden, slots)  # every rank has a part in this
+            logits = self.target.logits(hidden, slots)  # every rank has a part in this
             if self.group.rank == 0:
                 following = self.slots.tokens[slots, positions + 1]
                 scores += logprobs.score(logits, following, alternatives)

@@ -52,6 +52,10 @@ class Sampler:
         self._device, self._vocab_size = settings.device, settings.vocab_size
         self._kernels = kernels_for(settings.device, settings.dtype)
         self._by_slot = np.zeros(settings.max_num_seqs, _SETTINGS)
+        self._is_plain = np.zeros(settings.max_num_seqs, bool)
+        # Temperature, top-p and the seed, as bits. The last column is for padding.
+        self._on_device = tokens.new_zeros(4, settings.max_num_seqs + 1)
+        self._is_stale = False
         # Masks come after all that could lift one.
         self._processors: dict[str, LogitsProcessor] = {
             "corellm.bias": processors.LogitBias(),
@@ -84,6 +88,26 @@ class Sampler:
             request.new.seed,
             bool(request.processors),
         )
+        _, _, min_p, top_k, alternatives, _, processed = self._by_slot[request.slot].item()
+        self._is_plain[request.slot] = not (min_p or top_k or processed) and alternatives < 0
+        self._is_stale = True
+
+    def is_plain(self, slots: np.ndarray) -> bool:
+        """Whether `draw_plain` does all that these slots ask for."""
+        return bool(self._is_plain[slots].all())
+
+    def update_device(self) -> None:
+        if self._is_stale:
+            floats = [self._by_slot[name].view(np.int32) for name in ("temperature", "top_p")]
+            table = np.stack([*floats, *self._by_slot["seed"].T])
+            self._on_device[:, :-1], self._is_stale = upload(table, self._device), False
+
+    def draw_plain(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """Sample with the settings as of `update_device`. A graph can capture this."""
+        self._mask_unknown(logits)
+        table = self._on_device[:, slots].contiguous()
+        temperature, top_p = table[:2].view(torch.float32)
+        return self._kernels.sample(logits, temperature, top_p, table[2:].T.contiguous(), positions)
 
     def sample(self, plan: Plan, logits: Logits) -> Samples:
         settings = self._by_slot[np.repeat(plan.work.slots, plan.work.samples)]

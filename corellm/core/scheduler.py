@@ -8,16 +8,17 @@ then upper bounds, and a request that turns out to have ended leaves a row that 
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 
 import numpy as np
 
 from corellm.core.handlers import Handlers
 from corellm.core.kv_cache import KVCache
 from corellm.core.plan import Plan, Scoring, Work
-from corellm.core.request import Request, Update
+from corellm.core.request import Request, Update, as_int32
 
 VETO_PATIENCE = 32  # steps for which later requests may pass one that a plugin holds back
+MAX_FORESEEN = 7  # drafts that a step takes from a request's handler
 NO_TOKEN = "No token can be sampled: every one is masked, or the logits hold a NaN."
 
 
@@ -28,6 +29,9 @@ class Limits:
     chunked_prefill: bool = True
     lookahead: int = 0
     """Positions past a request's last token that a proposer writes KV to."""
+    max_sampled_rows: int = 0
+    """Handlers' drafts get those of these rows that nothing else needs."""
+    vocab_size: int = 0
 
 
 @dataclass
@@ -40,6 +44,8 @@ class _Draw:
     admitted: list[Request] = field(default_factory=list)
     new_blocks: list[tuple[int, int, int]] = field(default_factory=list)
     scoring: list[Scoring] = field(default_factory=list)
+    foreseen: dict[int, list[int]] = field(default_factory=dict)
+    spare_rows: int | None = None  # counted when first needed
 
 
 class Scheduler:
@@ -67,21 +73,30 @@ class Scheduler:
         for request in list(self.running.values()):
             if draw.budget == 0 or request.slot < 0:
                 break
-            self._continue(request, draw)
+            start = request.computed + request.ahead
+            if request.num_drafts or not len(request.token_ids) - 1 <= start < request.plain_until:
+                self._continue(request, draw)
+            else:  # the usual case, for which that would come to this
+                request.ahead += 1
+                draw.budget -= 1
+                draw.requests.append(request)
+                draw.rows += request.slot, start, 1, 1
         # A preempted request must not return before its row in flight is committed.
         if self.waiting and self.totals["num_preemptions"] == preemptions:
             self._admit_waiting(draw)
         if not draw.requests:
             return None
-        slots, starts, counts, samples = np.array(draw.rows, np.int64).reshape(-1, 4).T
-        admitted = [(r.slot, np.array(r.token_ids, np.int32)) for r in draw.admitted]
+        slots, starts, counts, samples = as_int32(draw.rows).astype(np.int64).reshape(-1, 4).T
+        admitted = [(r.slot, as_int32(r.token_ids)) for r in draw.admitted]
         work = Work(slots, starts, counts, samples, admitted, draw.new_blocks, draw.scoring)
+        work.foreseen = draw.foreseen
         return Plan(draw.requests, draw.admitted, work)
 
     def _continue(self, request: Request, draw: _Draw) -> None:
         """Add a running request's next tokens to the plan."""
         start, known = request.computed + request.ahead, len(request.token_ids)
         last = request.max_length - 2  # the last position worth running
+        foreseen = None
         if known - start > 1:
             count = min(known - start, draw.budget)
             is_long = known - start > self._limits.max_num_batched_tokens
@@ -92,7 +107,10 @@ class Scheduler:
             return  # its final token is in flight
         else:
             start = min(start, last)
-            count = samples = min(1 + request.num_drafts, last + 1 - start, draw.budget)
+            room = min(last + 1 - start, draw.budget)
+            count = samples = min(1 + request.num_drafts, room)
+            if request.foreseeable and (foreseen := self._foresee(request, room - 1, draw)):
+                count = samples = 1 + len(foreseen)
 
         reach = min(start + count + self._limits.lookahead, last + 1)
         if reach > len(request.blocks) * self.cache.block_size and not self._grow(
@@ -101,11 +119,32 @@ class Scheduler:
             return
         if request.scored < request.to_score and request.scored < start + count:
             self._score_prompt(request, start, count, draw)
+        if not request.foreseeable and request.scored >= request.to_score:
+            held = len(request.blocks) * self.cache.block_size
+            request.plain_until = min(held - self._limits.lookahead, last + 1)
+        if foreseen:
+            draw.foreseen[len(draw.requests)] = foreseen
         request.ahead += count
         request.num_drafts = 0
         draw.budget -= count
         draw.requests.append(request)
         draw.rows += request.slot, start, count, samples
+
+    def _foresee(self, request: Request, room: int, draw: _Draw) -> list[int]:
+        """Up to `room` drafts from the request's handlers, to follow the tokens in flight."""
+        if draw.spare_rows is None:
+            needed = sum(1 + other.num_drafts for other in self.running.values())
+            needed += sum(draw.rows[3::4]) - len(draw.requests)  # drafts in the plan already
+            needed += min(len(self.waiting), len(self._free_slots))
+            draw.spare_rows = self._limits.max_sampled_rows - needed
+        room = min(room, MAX_FORESEEN, request.num_drafts + draw.spare_rows)
+        if room <= 0 or not (tokens := self._handlers.foresee(request)):
+            return []
+        in_flight = request.computed + request.ahead + 1 - len(request.token_ids)
+        valid = range(self._limits.vocab_size).__contains__
+        drafts = list(takewhile(valid, tokens[in_flight : in_flight + room]))
+        draw.spare_rows -= max(0, len(drafts) - request.num_drafts)
+        return drafts
 
     def _grow(self, request: Request, tokens: int, draw: _Draw) -> bool:
         """Get blocks for `tokens`, from the youngest requests if need be, this one included."""
@@ -228,7 +267,7 @@ class Scheduler:
         del self.running[request.id]
         self._free_slots.append(request.slot)
         request.slot = -1
-        request.computed = request.ahead = request.num_drafts = 0
+        request.computed = request.ahead = request.num_drafts = request.plain_until = 0
 
     def _finish(self, request: Request, reason: str) -> None:
         if request.slot >= 0:

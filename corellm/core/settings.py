@@ -37,7 +37,6 @@ class Pooling:
 class Settings(EngineInfo):
     """What plugins may know, and what only the core needs."""
 
-    block_size: int = 16
     chunked_prefill: bool = True
     prefix_caching: bool = True
     overlap: bool = False
@@ -49,10 +48,13 @@ class Settings(EngineInfo):
     max_model_len_was_given: bool = False
     pooling: Pooling | None = None
     deterministic: bool = False
+    attention_backend: tuple[str, type] | None = None
+    """A plugin's name and its class."""
 
     @property
     def max_sampled_rows(self) -> int:
-        return min(self.max_num_batched_tokens, self.max_num_seqs * (1 + self.max_drafts))
+        rows = max(self.max_num_seqs * (1 + self.max_drafts), 8)  # one request can always draft
+        return min(self.max_num_batched_tokens, rows)
 
 
 def resolve(
@@ -61,6 +63,7 @@ def resolve(
     eos_token_ids: set[int],
     pooling: Pooling | None,
     find_device: Callable[[str], torch.device],
+    attention_backend: tuple[str, type] | None,
 ) -> Settings:
     config = checkpoint.config
     if not isinstance(getattr(config, "vocab_size", None), int):
@@ -74,6 +77,8 @@ def resolve(
     if pooling and pooling.trained_length and not args.max_model_len:
         length = min(length, int(pooling.trained_length))
     keeps_kv = not (pooling and pooling.bidirectional)
+    if attention_backend and not keeps_kv:
+        raise ValueError("attention_backend is for decoders, and this model is an encoder.")
     chunked = args.enable_chunked_prefill and keeps_kv
     budget = args.max_num_batched_tokens or max(8192 if on_gpu else 2048, args.max_num_seqs or 0)
     if not chunked:
@@ -105,6 +110,7 @@ def resolve(
         max_model_len_was_given=args.max_model_len is not None,
         pooling=pooling,
         deterministic=args.deterministic,
+        attention_backend=attention_backend,
     )
 
 

@@ -45,6 +45,14 @@ class Slots:
             self.host_table[entries[0], entries[1]] = entries[2]
             slot, index, block = upload(entries, self._device)
             self.block_table[slot, index] = block
+        if work.foreseen:
+            drafts = [
+                (work.slots[row], place, token)
+                for row, tokens in work.foreseen.items()
+                for place, token in enumerate(tokens)
+            ]
+            slot, place, token = upload(np.array(drafts), self._device).T
+            self.tokens[slot, self.lengths[slot] + place] = token.int()
 
     def accept(
         self, slots: Tensor, positions: Tensor, sampled: Tensor, samples: np.ndarray

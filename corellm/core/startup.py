@@ -14,6 +14,7 @@ from corellm.core.kv_cache import KVCache
 from corellm.core.memory import MemoryBudget
 from corellm.core.runner import Runner
 from corellm.core.sampler import Sampler
+from corellm.core.sampling_graphs import SamplingGraphs
 from corellm.core.scheduler import Limits, Scheduler
 from corellm.core.settings import Settings
 from corellm.core.workers import Assignment, Workers
@@ -84,14 +85,19 @@ def start_engine(
     with phase("kernels and graphs"):
         runner.start(num_blocks)
         sampler.warm_up()
+        graphs = None
+        if runner.target.can_capture_logits and group.size == 1:
+            graphs = SamplingGraphs(settings, runner.target, runner.slots, sampler)
 
     limits = Limits(
         settings.max_num_seqs,
         settings.max_num_batched_tokens,
         settings.chunked_prefill,
         drafting.lookahead if drafting else 0,
+        0 if settings.pooling else settings.max_sampled_rows,
+        settings.vocab_size,
     )
     cache = KVCache(num_blocks, settings.block_size, settings.prefix_caching)
     scheduler = Scheduler(limits, cache, handlers)
     kind = PoolingEngine if settings.pooling else Engine
-    return kind(scheduler, runner, sampler, handlers, drafting, workers, services.commands)
+    return kind(scheduler, runner, sampler, handlers, drafting, workers, services.commands, graphs)

@@ -52,7 +52,7 @@ def _step(runner: Runner, work: Work) -> None:
     if runner.settings.pooling:
         runner.pool(work)
         return
-    logits, _ = runner.forward(work)
+    logits, _ = runner.read_out(work, runner.run(work))
     if logits is not None:
         runner.accept(work, logits, None)
     if work.next_drafts:

@@ -40,7 +40,10 @@ class EngineHost:
             pooling = assets.recipe.pooling if assets.recipe else None
             launcher = launcher_for(args)
             try:
-                resolved = settings.resolve(args, assets.checkpoint, ends, pooling, launcher.device)
+                backend = assets.plugins.attention_backend(args.attention_backend)
+                resolved = settings.resolve(
+                    args, assets.checkpoint, ends, pooling, launcher.device, backend
+                )
                 unknown = tokenizer.unknown_ids(resolved.vocab_size) if tokenizer else []
             except BaseException:
                 launcher.close()

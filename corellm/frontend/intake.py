@@ -4,6 +4,7 @@ import itertools
 import random
 import struct
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from corellm import compat
 from corellm._options import check_value, unknown_argument
 from corellm.config import EngineArgs
-from corellm.core.request import NewRequest
+from corellm.core.request import NewRequest, as_int32
 from corellm.errors import ModelLoadError
 from corellm.sampling_params import RequestOutputKind, SamplingParams
 from corellm.text.tokenizer import Tokenizer
@@ -167,9 +168,11 @@ class Intake:
 
     def check_ids(self, owner: str, ids: Sequence[int]) -> None:
         size = self._engine.vocab_size
-        if ids and not 0 <= min(ids) <= max(ids) < size:
-            bad = next(token for token in ids if not 0 <= token < size)
-            raise ValueError(f"{owner} holds token id {bad}, outside the model's 0 to {size - 1}.")
+        with suppress(struct.error):
+            if not ids or as_int32(ids).view(np.uint32).max() < size:
+                return
+        bad = next(token for token in ids if not 0 <= token < size)
+        raise ValueError(f"{owner} holds token id {bad}, outside the model's 0 to {size - 1}.")
 
     def _check_against_model(self, params: SamplingParams) -> None:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):

@@ -114,6 +114,7 @@ class Result:
         self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
         self._num_cached_tokens: int | None = None
         self._sent_prompt_logprobs = False
+        self._only_tokens = False  # whether an update in mid-output needs no more than keeping
         self.arrived = time.monotonic()
         self.first_token_at: float | None = None
 
@@ -122,10 +123,14 @@ class Result:
         if update.id not in self.unfinished:
             return False
         choice = self._choices[update.id]
+        if self._only_tokens and not update.finish_reason and not update.logprobs:
+            choice.whole.token_ids += update.token_ids
+            return False
         whole, kept = choice.whole, choice.add(update)
         if self.first_token_at is None and kept:
             self.first_token_at = time.monotonic()
             self._num_cached_tokens = update.num_cached_tokens
+            self._only_tokens = not self.params.stop and self.params.prompt_logprobs is None
         for scores in update.prompt_logprobs or ():
             self._prompt_logprobs.append(self._ranked(scores, self.params.prompt_logprobs or 0))
         for scores in update.logprobs[:kept] if update.logprobs else ():

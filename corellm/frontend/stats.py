@@ -16,6 +16,8 @@ _TOTALS = (
     "prefix_cache_queries",
     "prefix_cache_hits",
     "num_preemptions",
+    "foreseen_tokens",
+    "foreseen_tokens_accepted",
 )
 
 

@@ -13,9 +13,9 @@ from corellm.kernels.reference import Kernels
 
 def kernels_for(device: torch.device, dtype: torch.dtype, deterministic: bool = False) -> Kernels:
     if device.type == "cuda":
-        from corellm.kernels.cuda import CudaKernels
+        from corellm.kernels.cuda import CudaKernels, InvariantCudaKernels
 
-        return CudaKernels()
+        return InvariantCudaKernels() if deterministic else CudaKernels()
     if device.type != "cpu" or (library := native.library(dtype)) is None:
         return CpuKernels()
     return NativeKernels(library, dtype, math.inf if deterministic else _most_rows(dtype))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,17 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
         return tensor.clone()
     # torch lends a pinned buffer again only once its copy has run, so steps cannot race on one.
     return tensor.pin_memory().to(device, non_blocking=True)
+
+
+class Sequences(NamedTuple):
+    """A step by request, all int32. It ends with as many empty requests as its size requires."""
+
+    bounds: Tensor
+    """[requests + 1]: where each request's tokens begin, and where the last's end."""
+    lengths: Tensor
+    """[requests]: each request's keys, this step's included."""
+    block_table: Tensor
+    """[requests, blocks]"""
 
 
 @dataclass
@@ -51,6 +63,19 @@ class Batch:
     def bounds(self) -> Tensor:
         """int64 [requests + 1]: where each request's tokens begin, and where the last's end."""
         return upload(np.append(0, np.cumsum(self.counts)), self.slots.device)
+
+    @cached_property
+    def sequences(self) -> Sequences:
+        """Found on the device, so that a CUDA graph may use it."""
+        slots, padding = self.slots, len(self.block_table) - 1
+        most = min(len(slots), padding)
+        is_first = slots.diff(prepend=slots[:1] - 1) != 0
+        owners = (is_first.cumsum(0) - 1).masked_fill_(slots == padding, most)
+        counts = slots.new_zeros(most + 1).scatter_add_(0, owners, torch.ones_like(slots))[:most]
+        bounds = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+        firsts = bounds[:-1].clamp(max=len(slots) - 1)
+        lengths = (self.positions[firsts] + counts) * (counts > 0)
+        return Sequences(bounds.int(), lengths.int(), self.block_table[slots[firsts]])
 
     @cached_property
     def _num_tokens(self) -> int:

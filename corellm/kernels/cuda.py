@@ -1,10 +1,21 @@
 """The operations that have a faster form on a CUDA device."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from corellm.kernels import triton_attention, triton_packed, triton_pointwise, triton_sampling
-from corellm.kernels.reference import Kernels
+from corellm.kernels import (
+    triton_attention,
+    triton_matmul,
+    triton_packed,
+    triton_pointwise,
+    triton_sampling,
+)
+from corellm.kernels.reference import Gain, Kernels
+from corellm.kernels.triton_matmul import Blocks, product
+
+_SILU = ("silu", "swish")
 
 
 class CudaKernels(Kernels):
@@ -14,13 +25,61 @@ class CudaKernels(Kernels):
     rms_norm = staticmethod(triton_pointwise.rms_norm)  # type: ignore[assignment]
     rotate_and_cache = staticmethod(triton_pointwise.rotate_and_cache)  # type: ignore[assignment]
     sample = staticmethod(triton_sampling.sample)  # type: ignore[assignment]
+    _choose_blocks = staticmethod(triton_matmul.fastest_blocks)
+
+    def _blocks(self, x: Tensor, weight: Tensor) -> Blocks | None:
+        """None for a product that is left to torch, which also reports any mismatch."""
+        fits = x.dtype == weight.dtype and x.shape[-1] == weight.shape[1] and x.numel() > 0
+        if not fits or not weight.is_contiguous():
+            return None
+        return self._choose_blocks(x.numel() // x.shape[-1], weight)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.project(x, weight, bias, None, None)
+
+    def project(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, norm: Gain | None, gate: str | None
+    ) -> Tensor:
+        blocks = self._blocks(x, weight)
+        # In float16, an input times its gain can overflow before it is scaled.
+        fuses_norm = blocks and blocks.normalizes and (blocks.rows == 1 or x.dtype != torch.float16)
+        if norm is not None and not fuses_norm:
+            x, norm = self.rms_norm(x, *norm), None
+        if blocks is None:
+            y, gated = super().linear(x, weight, bias), False
+        else:
+            rows, gated = x.reshape(-1, x.shape[-1]).contiguous(), gate in _SILU
+            y = x.new_empty(*x.shape[:-1], len(weight) // (1 + gated))
+            product(blocks, rows, weight, y.view(len(rows), -1), bias, norm, gated)
+        return y if gate is None or gated else self.gate(y, gate)
+
+    def add_product(self, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        if (blocks := self._blocks(x, weight)) is None:
+            return super().add_product(residual, x, weight)
+        is_plain = residual.is_contiguous() and residual.shape == (len(x), len(weight))
+        overlaps = x.untyped_storage().data_ptr() == residual.untyped_storage().data_ptr()
+        if overlaps or not is_plain or x.ndim != 2:
+            return residual.add_(self.linear(x, weight))
+        return product(blocks, x.contiguous(), weight, residual, adds=True)
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
         if x.dtype == torch.float32 or not x.is_cuda:
-            return super().logits(x, weight)
+            return super().linear(x, weight).float()
         return torch.mm(x, weight.t(), out_dtype=torch.float32)
 
     def gate(self, x: Tensor, activation: str) -> Tensor:
-        if activation in ("silu", "swish"):
+        if activation in _SILU:
             return triton_pointwise.silu_gate(x)
         return super().gate(x, activation)
+
+
+class InvariantCudaKernels(CudaKernels):
+    """Every sum has one order, whatever else is in the step."""
+
+    tiler = staticmethod(partial(triton_attention.tiler, invariant=True))  # type: ignore[assignment]
+    attend = staticmethod(partial(triton_attention.attend, invariant=True))  # type: ignore[assignment]
+    _choose_blocks = staticmethod(triton_matmul.invariant_blocks)
+
+    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+        out = x.new_empty(len(x), len(weight), dtype=torch.float32)
+        return product(self._choose_blocks(len(x), weight), x.contiguous(), weight, out)

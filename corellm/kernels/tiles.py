@@ -5,7 +5,7 @@ A tile is (first token, token count, shared keys). There are three lists of them
 - narrow tiles hold a decoding request's few tokens, and may split its keys over several programs;
 - wide tiles hold a prompt's tokens;
 - shared tiles hold the tokens of several decoding requests, and cover only the prefix that those
-  have in common. That prefix is then read once, and their narrow tiles carry on from its result.
+  have in common. That prefix is then read once, and its result is merged with their narrow tiles'.
 
 The lists' lengths depend only on the step's padded size, so that a CUDA graph can replay them.
 """
@@ -20,6 +20,7 @@ SHARED_KEYS_MULTIPLE = 128  # whole iterations of the kernel's loop, which then 
 _MIN_SHARERS = 8
 _MIN_KEYS_SAVED = 8192  # below this, the extra pass costs more than the reads that it saves
 MAX_SPLITS = 16
+_NO_TILES = np.zeros((0, 3), np.int64)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Tiles:
     wide: Tensor
     shared: Tensor
     splits: int
+    """The programs that divide a narrow tile's keys among them."""
+    shared_splits: int = 1
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Tiler:
     max_decode_tokens: int
     """What a decoding request runs at most: one token and its drafts."""
     tiles_to_fill_device: int
+    """With 0, a row's keys are never divided: neither split nor shared."""
 
     @property
     def _narrow_tiles_per_request(self) -> int:
@@ -58,13 +62,15 @@ class Tiler:
         prompts = min(self.max_requests, size // (self.narrow_limit + 1))
         decoding = min(size, self.max_requests * self.narrow_limit)
         shared = decoding // self.wide_tokens + min(16, decoding // _MIN_SHARERS)
-        return narrow, size // self.wide_tokens + prompts, shared
+        return narrow, size // self.wide_tokens + prompts, shared * (self.tiles_to_fill_device > 0)
 
     def cut(
         self, starts: np.ndarray, counts: np.ndarray, tables: "SharedPrefixes | None"
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the narrow, wide and shared tiles of a step, the slowest first."""
-        firsts = np.cumsum(counts) - counts
+        if len(counts) == 1 and counts[0] <= self.narrow_tokens:  # where the host's time shows
+            return np.array([[0, counts[0], 0]]), _NO_TILES, _NO_TILES
+        firsts = counts.cumsum() - counts
         is_narrow = counts <= self.narrow_limit
         shared_keys = np.zeros_like(counts)
         groups = []
@@ -88,8 +94,10 @@ class Tiler:
         """Read the three lists from the device buffer that holds them one after another."""
         capacities = self.capacities(size, mixed)
         narrow, wide, shared = packed[: 3 * sum(capacities)].view(-1, 3).split(list(capacities))
-        splits = max(1, min(MAX_SPLITS, self.tiles_to_fill_device // size))
-        return Tiles(narrow, wide, shared, splits)
+        # A multiprocessor holds two narrow programs, or one wide.
+        counts = size, 2 * -(-size // self.wide_tokens)
+        splits = (max(1, min(MAX_SPLITS, self.tiles_to_fill_device // count)) for count in counts)
+        return Tiles(narrow, wide, shared, *splits)
 
 
 @dataclass(frozen=True)
@@ -105,18 +113,19 @@ class SharedPrefixes:
         probe = min((SHARED_KEYS_MULTIPLE - 1) // self.block_size, self.block_table.shape[1] - 1)
         eligible = eligible & (starts >= SHARED_KEYS_MULTIPLE)
         block = np.where(eligible, self.block_table[self.slots, probe], -1 - np.arange(len(starts)))
+        if not (block[_MIN_SHARERS - 1 :] == block[: 1 - _MIN_SHARERS]).any():
+            return []
         edges = np.flatnonzero(np.diff(block, prepend=block[0] - 1, append=block[-1] - 1))
         runs = []
-        if np.diff(edges).max() >= _MIN_SHARERS:
-            for begin, end in pairwise(edges.tolist()):
-                if end - begin < _MIN_SHARERS:
-                    continue
-                width = starts[begin:end].min() // self.block_size
-                tables = self.block_table[self.slots[begin:end], :width]
-                blocks = int(np.cumprod((tables == tables[0]).all(axis=0)).sum())
-                keys = blocks * self.block_size // SHARED_KEYS_MULTIPLE * SHARED_KEYS_MULTIPLE
-                if keys * (end - begin - 1) >= _MIN_KEYS_SAVED:
-                    runs.append((begin, end, keys))
+        for begin, end in pairwise(edges.tolist()):
+            if end - begin < _MIN_SHARERS:
+                continue
+            width = starts[begin:end].min() // self.block_size
+            tables = self.block_table[self.slots[begin:end], :width]
+            blocks = int(np.cumprod((tables == tables[0]).all(axis=0)).sum())
+            keys = blocks * self.block_size // SHARED_KEYS_MULTIPLE * SHARED_KEYS_MULTIPLE
+            if keys * (end - begin - 1) >= _MIN_KEYS_SAVED:
+                runs.append((begin, end, keys))
         return runs
 
 
@@ -136,5 +145,5 @@ def _split(runs: np.ndarray, tokens: int) -> np.ndarray:
 
 def offsets_within(counts: np.ndarray) -> np.ndarray:
     """For counts of [2, 3], return [0, 1, 0, 1, 2]."""
-    ends = np.cumsum(counts)
-    return np.arange(counts.sum()) - np.repeat(ends - counts, counts)
+    firsts = (counts.cumsum() - counts).repeat(counts)
+    return np.arange(len(firsts)) - firsts

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from corellm.kernels.batch import Batch
 from corellm.kernels.tiles import MAX_SPLITS, Tiler
+from corellm.kernels.triton_chain import await_inputs, chained
 
 NARROW, WIDE, SHARED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 LOWEST = tl.constexpr(-1e30)  # a running maximum of -inf would turn an all-masked row into NaN
@@ -52,25 +53,27 @@ def _accumulate(
 
 
 @triton.jit(
-    do_not_specialize=["cache_tokens", "table_width"],
+    do_not_specialize=["cache_tokens", "table_width", "first_part", "all_parts"],
     do_not_specialize_on_alignment=["tiles", "slots", "positions"],
 )
 def _attend(
-    queries: tl.tensor, cache: tl.tensor, out: tl.tensor, shared_lse: tl.tensor,
-    parts: tl.tensor, part_lse: tl.tensor, tiles: tl.tensor, slots: tl.tensor,
-    positions: tl.tensor, block_table: tl.tensor,
-    query_stride: int, cache_tokens: int, table_width: int, scale: float,
+    queries: tl.tensor, cache: tl.tensor, out: tl.tensor, parts: tl.tensor, part_lse: tl.tensor,
+    tiles: tl.tensor, slots: tl.tensor, positions: tl.tensor, block_table: tl.tensor,
+    query_stride: int, cache_tokens: int, table_width: int, first_part: int, all_parts: int,
+    scale: float,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
     PAGE: tl.constexpr, WINDOW: tl.constexpr, KIND: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    # A step's tiles and slots are uploaded before it starts.
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * 3, tl.program_id(0) % KV_HEADS
     first, count = tl.load(tile), tl.load(tile + 1).to(tl.int32)
+    shared = tl.load(tile + 2).to(tl.int32) * (WINDOW == 0)
+    table = block_table + tl.load(slots + first) * table_width
+    await_inputs(CHAINED)
     if count == 0:
         return
-    shared = tl.load(tile + 2).to(tl.int32)
     start = tl.load(positions + first).to(tl.int32)
-    table = block_table + tl.load(slots + first) * table_width
     keys = cache + kv_head.to(tl.int64) * cache_tokens * DIM
     values = cache + (kv_head + KV_HEADS).to(tl.int64) * cache_tokens * DIM
 
@@ -83,56 +86,54 @@ def _attend(
 
     acc = tl.zeros([ROWS, DIM_BLOCK], tl.float32)
     top, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
-    begin, end = 0, start + count
-    if WINDOW > 0:
+    begin, end = shared, start + count
+    if KIND == SHARED:
+        begin, end = 0, shared
+    elif WINDOW > 0:
         begin = tl.maximum(start + 1 - WINDOW, 0) // KEYS * KEYS
-    elif KIND == NARROW:
-        if shared_lse is not None:  # carry on from the shared pass
-            begin = shared
-            resumes = live & (shared > 0) & (tl.program_id(1) == 0)
-            acc = tl.load(out + line[:, None] * DIM + column, wanted & resumes[:, None], 0.0)
-            acc = acc.to(tl.float32)
-            top, total = tl.load(shared_lse + line, resumes, LOWEST), resumes.to(tl.float32)
-    else:  # keys that every row sees need no mask
-        begin = shared if KIND == SHARED else (start + 1) // KEYS * KEYS
+    elif KIND == WIDE:  # keys that every row sees need no mask
+        begin = (start + 1) // KEYS * KEYS
         acc, top, total = _accumulate(
             acc, top, total, query, position, keys, values, table, 0, begin, scale,
             DIM, DIM_BLOCK, PAGE, KEYS, 0, False,
         )  # fmt: skip
-    if parts is not None:
+    if KIND != WIDE:
         share = tl.cdiv(tl.cdiv(end - begin, KEYS), tl.num_programs(1)) * KEYS
         begin += tl.program_id(1) * share
         end = tl.minimum(end, begin + share)
-    if KIND != SHARED:
-        acc, top, total = _accumulate(
-            acc, top, total, query, position, keys, values, table, begin, end, scale,
-            DIM, DIM_BLOCK, PAGE, KEYS, WINDOW, True,
-        )  # fmt: skip
+    acc, top, total = _accumulate(
+        acc, top, total, query, position, keys, values, table, begin, end, scale,
+        DIM, DIM_BLOCK, PAGE, KEYS, WINDOW, KIND != SHARED,
+    )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)  # a split can be empty
-    if parts is not None:
-        line = line * tl.num_programs(1) + tl.program_id(1)
-        tl.store(parts + line[:, None] * DIM + column, acc / total[:, None], wanted)
-        tl.store(part_lse + line, top + tl.log2(total), live)
+    acc /= total[:, None]
+    if KIND == WIDE or (tl.num_programs(1) == 1) & (shared == 0):
+        tl.store(out + line[:, None] * DIM + column, acc, wanted)
     else:
-        tl.store(out + line[:, None] * DIM + column, acc / total[:, None], wanted)
-        if KIND == SHARED:
-            tl.store(shared_lse + line, top + tl.log2(total), live)
+        part = line * all_parts + first_part + tl.program_id(1)
+        tl.store(parts + part[:, None] * DIM + column, acc, wanted)
+        tl.store(part_lse + part, top + tl.log2(total), live)
 
 
-@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["tiles"])
-def _merge_splits(
-    parts: tl.tensor, part_lse: tl.tensor, out: tl.tensor, tiles: tl.tensor, splits: int,
-    HEADS: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, SPLIT_BLOCK: tl.constexpr,
+@triton.jit(do_not_specialize=["splits", "all_parts"], do_not_specialize_on_alignment=["tiles"])
+def _merge_parts(
+    parts: tl.tensor, part_lse: tl.tensor, out: tl.tensor, tiles: tl.tensor,
+    splits: int, all_parts: int,
+    HEADS: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, PART_BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A narrow tile's own parts come first, and then any of its shared prefix."""
     tile = tiles + tl.program_id(0) * 3
     first, count = tl.load(tile), tl.load(tile + 1).to(tl.int32)
-    split, column = tl.arange(0, SPLIT_BLOCK), tl.arange(0, DIM_BLOCK)
-    for token in range(count):
+    used = tl.where(tl.load(tile + 2) > 0, all_parts, splits)
+    await_inputs(CHAINED)
+    index, column = tl.arange(0, PART_BLOCK), tl.arange(0, DIM_BLOCK)
+    for token in range(count * (used > 1)):
         line = (first + token) * HEADS + tl.program_id(1)
-        lse = tl.load(part_lse + line * splits + split, split < splits, -float("inf"))
-        at = (line * splits + split)[:, None] * DIM + column[None, :]
-        part = tl.load(parts + at, (split < splits)[:, None] & (column < DIM)[None, :], 0.0)
+        lse = tl.load(part_lse + line * all_parts + index, index < used, -float("inf"))
+        at = (line * all_parts + index)[:, None] * DIM + column[None, :]
+        part = tl.load(parts + at, (index < used)[:, None] & (column < DIM)[None, :], 0.0)
         weights = tl.exp2(lse - tl.max(lse))
         merged = tl.sum(part * weights[:, None], 0) / tl.sum(weights)
         tl.store(out + line * DIM + column, merged, column < DIM)
@@ -147,60 +148,71 @@ class Shape:
 
 
 @remember
-def shapes(device: torch.device, itemsize: int, head_dim: int, group: int) -> tuple[Shape, Shape]:
+def shapes(
+    device: torch.device, itemsize: int, head_dim: int, group: int, invariant: bool
+) -> tuple[Shape, Shape]:
     """The narrow and the wide program. Tuned on an H100, and shrunk to fit other cases."""
     rows = max(16, triton.next_power_of_2(group))
     roomy = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
     if itemsize == 4 or head_dim > 128:
-        return Shape(rows, 32, 4, 2), Shape(max(rows, 32), 32, 4, 2)
-    if not roomy:
-        return Shape(rows, 64, 4, 2), Shape(max(rows, 64), 64, 4, 2)
-    return Shape(rows, 128, 4, 2), Shape(max(rows, 128), 64, 8, 5)
+        narrow, wide = Shape(rows, 32, 4, 2), Shape(max(rows, 32), 32, 4, 2)
+    elif invariant or not roomy:
+        narrow, wide = Shape(rows, 64, 4, 2), Shape(max(rows, 64), 64, 4, 2)
+    else:
+        narrow, wide = Shape(rows, 128, 4, 2), Shape(max(rows, 128), 64, 8, 5)
+    return wide if invariant else narrow, wide
 
 
-def tiler(cache: Tensor, group: int, max_requests: int, max_decode_tokens: int) -> Tiler:
+def tiler(
+    cache: Tensor, group: int, max_requests: int, max_decode_tokens: int, invariant: bool = False
+) -> Tiler:
     _, kv_heads, _, head_dim = cache.shape
-    narrow, wide = shapes(cache.device, cache.element_size(), head_dim, group)
+    narrow, wide = shapes(cache.device, cache.element_size(), head_dim, group, invariant)
     on_gpu = cache.is_cuda  # or else under Triton's interpreter
     units = torch.cuda.get_device_properties(cache.device).multi_processor_count if on_gpu else 4
-    fill = 2 * units // kv_heads
+    fill = 0 if invariant else max(1, 2 * units // kv_heads)
     return Tiler(narrow.rows // group, wide.rows // group, max_requests, max_decode_tokens, fill)
 
 
-def attend(query: Tensor, cache: Tensor, batch: Batch, scale: float, window: int | None) -> Tensor:
+def attend(
+    query: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    invariant: bool = False,
+) -> Tensor:
+    """With `invariant`, one program serves every tile, and takes a row's keys in fixed steps."""
     tiles = batch.tiles
     assert tiles is not None
     tokens, heads, dim = query.shape
     _, kv_heads, cache_tokens, _ = cache.shape
-    group, dim_block = heads // kv_heads, max(16, triton.next_power_of_2(dim))
-    narrow, wide = shapes(cache.device, cache.element_size(), dim, group)
+    group, dim_block = heads // kv_heads, max(16, 1 << (dim - 1).bit_length())
+    narrow, wide = shapes(cache.device, cache.element_size(), dim, group, invariant)
+    all_parts = tiles.splits + (tiles.shared_splits if len(tiles.shared) and not window else 0)
     out = query.new_empty(query.shape)
+    lines = tokens * heads * all_parts if all_parts > 1 else 1
+    parts, part_lse = (query.new_empty(n, dtype=torch.float32) for n in (lines * dim, lines))
 
-    def scratch(*shape: int) -> Tensor:
-        return query.new_empty(tokens, heads, *shape, dtype=torch.float32)
-
-    def launch(kind: tl.constexpr, work: Tensor, lse: Tensor | None, *parts: Tensor) -> None:
+    def launch(kind: tl.constexpr, work: Tensor, splits: int, first_part: int = 0) -> None:
         shape = narrow if kind is NARROW else wide
-        _attend[(len(work) * kv_heads, tiles.splits if parts else 1)](
-            query, cache, out, lse, *(parts or (None, None)), work, batch.slots, batch.positions,
+        _attend[(len(work) * kv_heads, splits)](
+            query, cache, out, parts, part_lse, work, batch.slots, batch.positions,
             batch.block_table, query.stride(0), cache_tokens, batch.block_table.stride(0),
-            scale * math.log2(math.e), kv_heads, group, dim, dim_block, batch.block_size,
-            window or 0, kind, shape.rows, shape.keys,
-            num_warps=shape.warps, num_stages=shape.stages,
+            first_part, all_parts, scale * math.log2(math.e),
+            kv_heads, group, dim, dim_block, batch.block_size, window or 0, kind,
+            shape.rows, shape.keys,
+            num_warps=shape.warps, num_stages=shape.stages, **chained(cache.device),
         )  # fmt: skip
 
-    shared_lse = None
-    if len(tiles.shared) and not window:
-        shared_lse = scratch()
-        launch(SHARED, tiles.shared, shared_lse)
+    if all_parts > tiles.splits:
+        launch(SHARED, tiles.shared, tiles.shared_splits, tiles.splits)
     if len(tiles.wide):
-        launch(WIDE, tiles.wide, None)
-    if tiles.splits == 1:
-        launch(NARROW, tiles.narrow, shared_lse)
-        return out
-    parts, part_lse = scratch(tiles.splits, dim), scratch(tiles.splits)
-    launch(NARROW, tiles.narrow, shared_lse, parts, part_lse)
-    _merge_splits[(len(tiles.narrow), heads)](
-        parts, part_lse, out, tiles.narrow, tiles.splits, heads, dim, dim_block, MAX_SPLITS
-    )
+        launch(NARROW if invariant else WIDE, tiles.wide, 1)
+    launch(NARROW, tiles.narrow, tiles.splits)
+    if all_parts > 1:
+        _merge_parts[(len(tiles.narrow), heads)](
+            parts, part_lse, out, tiles.narrow, tiles.splits, all_parts,
+            heads, dim, dim_block, 2 * MAX_SPLITS, num_warps=2, **chained(cache.device),
+        )  # fmt: skip
     return out

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from corellm.kernels.batch import Batch
 from corellm.kernels.reference import HeadNorms
+from corellm.kernels.triton_chain import await_inputs, chained
 
 
 @triton.jit
 def _rms_norm(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
+    await_inputs(CHAINED)
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
     row = tl.load(x + at, column < WIDTH, 0.0).to(tl.float32)
     gain = tl.load(weight + column, column < WIDTH).to(tl.float32)
@@ -24,14 +26,19 @@ def _rms_norm(
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     x = x.contiguous()
     out, width = torch.empty_like(x), x.shape[-1]
-    block = triton.next_power_of_2(width)
-    warps = min(16, max(1, block // 256))
-    _rms_norm[(x.numel() // width,)](x, weight, out, eps, width, block, num_warps=warps)
+    block = 1 << (width - 1).bit_length()
+    _rms_norm[(x.numel() // width,)](
+        x, weight, out, eps, width, block,
+        num_warps=min(16, max(1, block // 256)), **chained(x.device),
+    )  # fmt: skip
     return out
 
 
 @triton.jit
-def _silu_gate(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _silu_gate(
+    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    await_inputs(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(x + row * 2 * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
@@ -42,7 +49,7 @@ def _silu_gate(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.cons
 def silu_gate(x: Tensor) -> Tensor:
     rows, width = x.shape[0], x.shape[1] // 2
     out = x.new_empty(rows, width)
-    _silu_gate[(rows, triton.cdiv(width, 1024))](x.contiguous(), out, width, 1024)
+    _silu_gate[(rows, -(-width // 1024))](x.contiguous(), out, width, 1024, **chained(x.device))
     return out
 
 
@@ -54,8 +61,9 @@ def _rotate_and_cache(
     qkv: tl.tensor, cache: tl.tensor, positions: tl.tensor, cache_index: tl.tensor,
     rotary: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: float, cache_tokens: int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
     column = tl.arange(0, HALF_BLOCK)[None, :]
@@ -103,6 +111,6 @@ def rotate_and_cache(
     gains = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
     _rotate_and_cache[(tokens, triton.cdiv(all_heads, 16))](
         qkv, cache, batch.positions, batch.cache_index, rotary, *gains, cache_tokens,
-        heads, kv_heads, half, 16, triton.next_power_of_2(half),
+        heads, kv_heads, half, 16, triton.next_power_of_2(half), **chained(qkv.device),
     )  # fmt: skip
     return qkv[:, :heads]

@@ -44,7 +44,7 @@ class Attention(nn.Module):
         self._rotary = None if rotary is None else rotary.table
         self._scale = head_dim**-0.5 if scale is None else scale
         self._window = window
-        self._kernels = context._kernels
+        self._kernels, self._backend = context._kernels, context._attention_backend
         self._cache = torch.empty(0)  # the engine sets it, once it knows the pool's size
 
     def forward(
@@ -59,7 +59,12 @@ class Attention(nn.Module):
             qkv = self._kernels.rotate(qkv, self.kv_heads, batch, self._rotary, norms)
             return self._kernels.attend_packed(qkv, self.kv_heads, batch, self._scale).flatten(1)
         query = self._kernels.rotate_and_cache(qkv, self._cache, batch, self._rotary, norms)
-        return self._kernels.attend(query, self._cache, batch, self._scale, self._window).flatten(1)
+        if self._backend is None:
+            out = self._kernels.attend(query, self._cache, batch, self._scale, self._window)
+        else:
+            keys, values = self._cache.unflatten(2, (-1, batch.block_size)).permute(0, 2, 3, 1, 4)
+            out = self._backend.attend(query, keys, values, batch, self._scale, self._window or 0)
+        return out.flatten(1)
 
 
 def head_dim_of(config: Any) -> int:

@@ -8,6 +8,7 @@ from torch import nn
 
 from corellm.kernels import Kernels, kernels_for
 from corellm.layers.parallel import Group
+from corellm.plugins import AttentionBackend
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class LayerContext:
     group: Group = field(default_factory=Group)
     deterministic: bool = False
     """Whether no result may depend on what shares a step."""
+    _attention_backend: AttentionBackend | None = None
 
     @cached_property
     def _kernels(self) -> Kernels:

@@ -5,6 +5,7 @@ from corellm.plugins.context import EngineInfo, PluginContext
 from corellm.plugins.drafting import DraftModel, DraftRuntime, DraftStep, Proposer
 from corellm.plugins.hookspecs import CONTRACT_VERSION, hookimpl
 from corellm.plugins.protocols import (
+    AttentionBackend,
     LogitsProcessor,
     ModelExtension,
     Prepared,
@@ -22,6 +23,7 @@ from corellm.plugins.serving import (
 
 __all__ = [
     "CONTRACT_VERSION",
+    "AttentionBackend",
     "DraftModel",
     "DraftRuntime",
     "DraftStep",

@@ -38,6 +38,7 @@ class EngineInfo:
     max_num_batched_tokens: int
     tensor_parallel_size: int
     rank: int = 0
+    block_size: int = 16
 
 
 @dataclass

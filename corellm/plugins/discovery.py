@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("corellm")
 
 _WITHOUT_LM_HEAD = r"(Model|For(Sequence|Token)Classification)$"  # these run on their generator
+_OWN_ATTENTION = ("auto", "corellm", "triton", "triton-attn")
 
 
 @contextmanager
@@ -62,6 +63,7 @@ class PluginSet:
         self.broken: dict[str, str] = {}
         self.models: dict[str, str | type] = {}
         self.parsers: dict[str, type] = {}
+        self._attention_backends: dict[str, str | type] = {}
         self.option_types: dict[str, type] = {}
         self.server_option_types: dict[str, type] = {}
         self.request_fields: dict[str, tuple[Any, Mapping[str, Any]]] = {}  # type and metadata
@@ -133,12 +135,16 @@ class PluginSet:
         self.call(name, "corellm_register_models", register=models.__setitem__)
         parsers: dict[str, type] = {}
         self.call(name, "corellm_register_parsers", register=parsers.__setitem__)
+        backends: dict[str, str | type] = {}
+        self.call(name, "corellm_register_attention_backends", register=backends.__setitem__)
+        backends = {_plain(key): backend for key, backend in backends.items()}
         options = self.call(name, "corellm_engine_options")
         server_options = self.call(name, "corellm_server_options")
         fields = _declared(self.call(name, "corellm_request_fields"))
         claims: dict[str, tuple[Iterable[str], Collection[str]]] = {
             "architecture": (models, ()),
             "parser": (parsers, ()),
+            "attention backend": (backends, _OWN_ATTENTION),
             "option": ([*_declared(options), *_declared(server_options)], self._reserved),
             "field": (fields, SamplingParams.__annotations__),
         }
@@ -146,6 +152,7 @@ class PluginSet:
             _claim(self._owners[kind], name, kind, names, reserved)
         self.models |= models
         self.parsers |= parsers
+        self._attention_backends |= backends
         self.request_fields |= fields
         self.option_owners |= dict.fromkeys(_declared(options), name)
         if options:
@@ -208,6 +215,15 @@ class PluginSet:
             + "".join(f" {error}" for error in reasons)
         )
 
+    def attention_backend(self, name: str) -> tuple[str, type] | None:
+        """The plugin and the class for the `attention_backend` option, or None for corellm's."""
+        if (key := _plain(name)) in _OWN_ATTENTION:
+            return None
+        if (backend := self._attention_backends.get(key)) is None:
+            raise unknown_argument("attention_backend", name, ["auto", *self._attention_backends])
+        with blame(plugin := self._owners["attention backend"][key]):
+            return plugin, pkgutil.resolve_name(backend) if isinstance(backend, str) else backend
+
     def build(self, hook: str, engine: EngineInfo, services: Services) -> dict[str, Any]:
         """Call a hook that takes a context, and return the results by plugin name."""
         built = {}
@@ -226,6 +242,11 @@ class PluginSet:
     def implementing(self, hook: str) -> dict[str, Any]:
         """The plugins that have `hook`, by name."""
         return {i.plugin_name: i.plugin for i in getattr(self._manager.hook, hook).get_hookimpls()}
+
+
+def _plain(name: str) -> str:
+    """So that vLLM's FLASH_ATTN is flash-attn."""
+    return name.lower().replace("_", "-")
 
 
 def _installed() -> dict[str, str]:

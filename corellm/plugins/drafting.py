@@ -64,6 +64,8 @@ class DraftStep:
     """bool: False for a chunk in mid-prompt, which gets no drafts."""
     num_drafts: int
     """What `Proposer.plan` returned for this step."""
+    replaced: Sequence[int] = ()
+    """The rows whose drafts came from `RequestHandler.foresee`, and not from the proposer."""
 
 
 class Proposer:

@@ -10,7 +10,7 @@ from corellm.plugins.drafting import Proposer
 from corellm.plugins.protocols import LogitsProcessor, ModelExtension, RequestHandler
 from corellm.plugins.serving import ServerContext
 
-CONTRACT_VERSION = 2
+CONTRACT_VERSION = 3
 """Grows when the contract does. A plugin states the version it needs as `REQUIRES_CONTRACT`."""
 
 hookimpl = pluggy.HookimplMarker("corellm")
@@ -28,6 +28,11 @@ def corellm_fallback_model(architecture: str, config: Any) -> type | None:
 
     `config` is transformers' own. Raise a ValueError to say why the model cannot be run.
     """
+
+
+@hookspec
+def corellm_register_attention_backends(register: Callable[[str, str | type], None]) -> None:
+    """Call `register(name, backend)`, with an AttentionBackend class or a lazy "module:Class"."""
 
 
 @hookspec

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from corellm.layers import CausalLM
+    from corellm.layers import Batch, CausalLM
     from corellm.outputs import CompletionOutput
+    from corellm.plugins.context import EngineInfo
     from corellm.sampling_params import SamplingParams
 
 
@@ -63,6 +64,14 @@ class RequestHandler:
 
     def on_admit(self, request: RequestView, state: Any) -> None:
         """It has a slot. This happens again after each preemption."""
+
+    def foresee(self, request: RequestView, state: Any) -> Sequence[int]:
+        """The tokens that are likely to follow `request.token_ids`, to be run as drafts.
+
+        This is asked before each step that has rows to spare, so it must be quick. The engine skips
+        those that a step in flight may produce. An exception fails this request alone.
+        """
+        return ()
 
     def on_release(self, request: RequestView, state: Any) -> None:
         """It is about to lose its slot, because it ended or was preempted."""
@@ -144,3 +153,25 @@ class ModelExtension:
         This is called before the decoder, and again before the output head. A graph replays the
         device work of this call and of the hooks, without Python, so keep state at fixed addresses.
         """
+
+
+class AttentionBackend:
+    """Computes causal attention over the paged cache, in place of corellm's own kernels.
+
+    Every rank builds one. Raise ValueError, here or from `attend`, for what it cannot do.
+    """
+
+    def __init__(self, engine: EngineInfo) -> None:
+        self.engine = engine
+
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float, window: int
+    ) -> Tensor:
+        """Return each of [tokens, heads, head_dim] queries' result, in that shape.
+
+        `keys` and `values` are strided [blocks, block_size, kv_heads, head_dim], and hold this
+        step's already. Past a request's length they may hold NaN. `batch.sequences` says which
+        tokens and blocks are whose. A token sees `window` keys, its own included, or all if that is
+        0. CUDA graphs capture this, so it must not wait for the device.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must override attend")

@@ -96,7 +96,8 @@ class Tokenizer:
 
     def text_bytes(self, tokens: Iterable[int], skip_special_tokens: bool) -> bytes:
         skipped = self._special if skip_special_tokens else ()
-        return b"".join([self.token_bytes(token) for token in tokens if token not in skipped])
+        known, spell = self._bytes.get, self.token_bytes
+        return b"".join([known(token) or spell(token) for token in tokens if token not in skipped])
 
     def _spell(self, token: int) -> bytes:
         spelling = self._spelling.get(token, "")

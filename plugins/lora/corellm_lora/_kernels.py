@@ -6,10 +6,13 @@ exactly, and adds the product with `b` to `y`. `parts` are the matrices of a fus
 
 `table` is int32 [slots + 1, targets, 4], with the fields of `Entry`, and `first` is the index of
 the layer's first target. Rows of other adapters, and ranks past an adapter's own, are never read.
+
+With CHAINED, a kernel starts while the one before it still runs, and waits for it before it reads.
 """
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from corellm_lora._store import ALIGNMENT
 
@@ -21,9 +24,12 @@ def shrink(
     x: tl.tensor, low: tl.tensor, tile_rows: tl.tensor, tile_slots: tl.tensor,
     weights: tl.tensor, table: tl.tensor, slot_size: int, targets: int, first: int, parts: int,
     count: int, depth: int, span: int, ranks: int,
-    ROWS: tl.constexpr, RANKS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, RANKS: tl.constexpr, DEPTH: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: parts times chunks of the rank, splits of `span` inputs, tiles."""
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()
     part, chunk = tl.program_id(0) % parts, tl.program_id(0) // parts
     split, tile = tl.program_id(1), tl.program_id(2)
     rows = tl.load(tile_rows + tile * ROWS + tl.arange(0, ROWS))
@@ -79,7 +85,7 @@ def expand(
     slot_size: int, factors_size: int, targets: int, first: int, parts: int,
     count: int, stride: int, splits: int, ranks: int,
     ROWS: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr,
-    MAX_SPLITS: tl.constexpr, GRAIN: tl.constexpr,
+    MAX_SPLITS: tl.constexpr, GRAIN: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: blocks of a part's columns, parts, tiles.
 
@@ -92,6 +98,9 @@ def expand(
     width = tl.load(bounds + part + 1) * GRAIN - start
     entry = table + (slot * targets + first + part) * 4
     rank, offset, gains = tl.load(entry), tl.load(entry + 2), tl.load(entry + 3)
+    if CHAINED:  # the shrink had waited for the tiles before it let this start
+        gdc_wait()
+        gdc_launch_dependents()
     if (rank == 0) | (block * COLUMNS >= width):
         return
     n = block * COLUMNS + tl.arange(0, COLUMNS)

@@ -73,6 +73,10 @@ class Adapt:
         self._grain = 1 if any(bound % 8 for bound in bounds) else 8
         grains = [bound // self._grain for bound in bounds]
         self._bounds = torch.tensor(grains, dtype=torch.int32, device=store.weights.device)
+        on_nvidia = store.weights.is_cuda and torch.version.hip is None
+        is_hopper = on_nvidia and torch.cuda.get_device_capability(store.weights.device)[0] >= 9
+        chained = is_hopper and not self._first.is_embedding
+        self._launch = {"CHAINED": True, "launch_pdl": True} if chained else {"CHAINED": False}
 
     def __call__(self, x: Tensor, y: Tensor, groups: Groups) -> None:
         store, tiling = self._store, groups.tiling
@@ -89,6 +93,7 @@ class Adapt:
             MAX_SPLITS=tiling.max_splits,
             GRAIN=self._grain,
             num_stages=1,
+            **self._launch,
         )
 
     def _low(self, splits: int, count: int) -> Tensor:
@@ -108,6 +113,7 @@ class Adapt:
             RANKS=self._chunk,
             DEPTH=block,
             num_stages=4,
+            **self._launch,
         )
         return low
 

@@ -75,6 +75,7 @@ class DraftModelProposer(PacedProposer, RequestHandler):
 
     def propose(self, step: DraftStep) -> Tensor | None:
         ready = np.zeros(len(step.slots), bool)
+        self._in_step[step.slots[list(step.replaced)]] = False  # its KV is of other drafts
         if self._on:
             ready = self._catch_up(step) & step.sampled
         self._in_step[step.slots] = ready

@@ -1,0 +1,49 @@
+"""Programmatic dependent launch: a kernel starts while the one before it still runs.
+
+Until it calls `await_inputs`, a kernel may read only what no kernel of the step writes, and may
+write nothing. Every program must make that call, or later kernels could pass earlier ones.
+"""
+
+import os
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+MODE = [int(os.environ.get("CHAIN", 1))]
+
+
+@cache
+def is_hopper_or_later(device: torch.device) -> bool:
+    on_nvidia = device.type == "cuda" and torch.version.hip is None
+    return on_nvidia and torch.cuda.get_device_capability(device)[0] >= 9
+
+
+def chained(device: torch.device) -> dict[str, Any]:
+    """The launch options of a kernel that calls `await_inputs(CHAINED)`."""
+    if is_hopper_or_later(device) and MODE[0]:
+        return {"CHAINED": MODE[0], "launch_pdl": True}
+    return {"CHAINED": False}
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr) -> None:
+    if CHAINED == 2:
+        gdc_launch_dependents()
+        gdc_wait()
+    elif CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, sizes: tl.tensor) -> None:
+    """Start to bring `sizes` bytes from each of `starts` into L2. Both are multiples of 16."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred any; setp.ne.u32 any, $2, 0; mov.u32 $0, 0;"
+        " @any cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=r,l,r", [starts, sizes], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip

@@ -1,0 +1,177 @@
+"""Matrix products in Triton, with the norm before them and the gate or residual after them.
+
+With few rows, a product is bound by reading its weight and by its launch. These start to read
+while the kernel before them still runs. A norm's scale is applied last, so it needs no pass of its
+own. Each output is one sum over the inputs, in order.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from corellm.kernels.reference import Gain
+from corellm.kernels.triton_chain import await_inputs, chained, prefetch
+
+
+@triton.jit
+def _weight_rows(
+    block: int, index: tl.tensor, outputs: int, COLUMNS: tl.constexpr, GATED: tl.constexpr
+) -> tl.tensor:
+    """A block's rows of the weight. With a gate, those of its two halves alternate."""
+    row = block * COLUMNS + index
+    if GATED:
+        return tl.minimum(row // 2, outputs - 1) + row % 2 * outputs
+    return tl.minimum(row, outputs - 1)
+
+
+@triton.jit
+def _read_ahead(
+    weight: tl.tensor, block: int, outputs: int, inputs: int, size: int,
+    COLUMNS: tl.constexpr, GATED: tl.constexpr,
+) -> None:  # fmt: skip
+    index = tl.arange(0, 256)  # no fewer than the threads, so that none repeats another's work
+    rows = _weight_rows(block, index, outputs, COLUMNS, GATED).to(tl.int64)
+    prefetch(weight + rows * inputs, tl.where(index < COLUMNS, size, 0))
+
+
+@triton.jit
+def _finish(
+    y: tl.tensor, bias: tl.tensor, out: tl.tensor, row: tl.tensor, rows: int, block: int,
+    outputs: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr,
+    ADDS: tl.constexpr,
+) -> None:  # fmt: skip
+    if bias is not None:
+        own = _weight_rows(block, tl.arange(0, COLUMNS), outputs, COLUMNS, GATED)
+        y += tl.load(bias + own).to(tl.float32)[None, :]
+    WIDTH: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, [ROWS, WIDTH, 2]))
+        y = gate * tl.sigmoid(gate) * up
+    column = (block * WIDTH + tl.arange(0, WIDTH))[None, :]
+    at, live = out + row.to(tl.int64) * outputs + column, (row < rows) & (column < outputs)
+    if ADDS:
+        y += tl.load(at, live, 0.0).to(tl.float32)
+    tl.store(at, y, live)
+
+
+@triton.jit(do_not_specialize=["rows", "ahead"])
+def _one_row(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, gain: tl.tensor, out: tl.tensor, eps: float,
+    rows: int, outputs: int, inputs: int, ahead: int,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr,
+    GATED: tl.constexpr, ADDS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    block, k = tl.program_id(0), tl.arange(0, DEPTH)[None, :]
+    own = _weight_rows(block, tl.arange(0, COLUMNS), outputs, COLUMNS, GATED)
+    weights = weight + own.to(tl.int64)[:, None] * inputs + k
+    w = tl.load(weights, k < inputs, 0.0, eviction_policy="evict_first")
+    if CHAINED:
+        _read_ahead(weight, block, outputs, inputs, ahead, COLUMNS, GATED)
+    await_inputs(CHAINED)
+    acc, squares = tl.zeros([COLUMNS, DEPTH], tl.float32), tl.zeros([1, DEPTH], tl.float32)
+    for first in range(0, inputs, DEPTH):
+        at = first + k
+        following = tl.load(
+            weights + first + DEPTH, at + DEPTH < inputs, 0.0, eviction_policy="evict_first"
+        )
+        value = tl.load(x + at, at < inputs, 0.0).to(tl.float32)
+        if gain is not None:
+            squares += value * value
+            value *= tl.load(gain + at, at < inputs, 0.0).to(tl.float32)
+        acc += w.to(tl.float32) * value
+        w = following
+    y = tl.sum(acc, 1)[None, :]
+    if gain is not None:
+        y *= tl.rsqrt(tl.sum(squares) / inputs + eps)
+    _finish(y, bias, out, tl.zeros([1, 1], tl.int32), 1, block, outputs, 1, COLUMNS, GATED, ADDS)
+
+
+@triton.jit(do_not_specialize=["rows", "ahead"])
+def _many_rows(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, gain: tl.tensor, out: tl.tensor, eps: float,
+    rows: int, outputs: int, inputs: int, ahead: int,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr,
+    GATED: tl.constexpr, ADDS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    bands = tl.cdiv(rows, ROWS)
+    blocks, program = tl.num_programs(0) // bands, tl.program_id(0)
+    band, block = tl.swizzle2d(program // blocks, program % blocks, bands, blocks, 8)
+    if CHAINED:
+        _read_ahead(weight, block, outputs, inputs, ahead * (band == 0), COLUMNS, GATED)
+    row, k = (band * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, DEPTH)
+    own = _weight_rows(block, tl.arange(0, COLUMNS), outputs, COLUMNS, GATED)
+    weights = weight + own.to(tl.int64)[None, :] * inputs + k[:, None]
+    values = x + row.to(tl.int64) * inputs + k[None, :]
+    await_inputs(CHAINED)
+    acc, squares = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, DEPTH], tl.float32)
+    for first in range(0, inputs, DEPTH):
+        inside = tl.full([DEPTH], True, tl.int1) if EVEN else first + k < inputs
+        value = tl.load(values + first, (row < rows) & inside[None, :], 0.0)
+        w = tl.load(weights + first, inside[:, None], 0.0)
+        if gain is not None:
+            wide = value.to(tl.float32)
+            squares += wide * wide
+            value *= tl.load(gain + first + k, inside, 0.0)[None, :]
+        acc = tl.dot(value, w, acc, input_precision="ieee")
+    if gain is not None:
+        acc *= tl.rsqrt(tl.sum(squares, 1) / inputs + eps)[:, None]
+    _finish(acc, bias, out, row, rows, block, outputs, ROWS, COLUMNS, GATED, ADDS)
+
+
+class Blocks(NamedTuple):
+    """The work of one program."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    normalizes: bool = False
+    """Whether it should take on the norm, which every program then repeats."""
+    ahead: int = 0
+    """Bytes of the whole weight to fetch before the input is ready."""
+
+
+def product(
+    blocks: Blocks,
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    bias: Tensor | None = None,
+    norm: Gain | None = None,
+    gated: bool = False,
+    adds: bool = False,
+) -> Tensor:
+    """Write `silu_gate(rms_norm(x) @ weight.T + bias)` to `out`, or add it. All are contiguous."""
+    (rows, outputs), (columns, inputs), size = out.shape, weight.shape, weight.element_size()
+    gain, eps = norm or (None, 0.0)
+    is_aligned = (inputs * size | weight.data_ptr()) % 16 == 0
+    ahead = min(inputs * size, blocks.ahead // columns // 16 * 16) * is_aligned
+    programs = -(-rows // blocks.rows) * -(-columns // blocks.columns)
+    (_one_row if blocks.rows == 1 else _many_rows)[(programs,)](
+        x, weight, bias, gain, out, eps, rows, outputs, inputs, ahead,
+        *blocks[:3], inputs % blocks.depth == 0, gated, adds,
+        num_warps=blocks.warps, num_stages=blocks.stages, **chained(x.device),
+    )  # fmt: skip
+    return out
+
+
+def fastest_blocks(rows: int, weight: Tensor) -> Blocks | None:
+    """None where cuBLAS is faster. Tuned on an H100."""
+    outputs = len(weight)
+    if rows == 1:
+        return Blocks(1, 4, 1024, 4, 1, True, 2**23)
+    if weight.dtype == torch.float32 or rows > 32:
+        return None
+    columns = 32 if outputs >= 4096 else 16
+    return Blocks(16 if rows <= 16 else 32, columns, 256, 4, 4, False, 2**23)
+
+
+def invariant_blocks(rows: int, weight: Tensor) -> Blocks:
+    """Blocks that all use one matrix instruction, so that a row's result is the same in each."""
+    if weight.dtype == torch.float32:
+        return Blocks(32, 32, 32, 4, 2)
+    return Blocks(64, 32, 128, 4, 4, ahead=2**23) if rows <= 128 else Blocks(128, 128, 64, 8, 3)
