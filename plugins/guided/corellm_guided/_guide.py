@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,14 @@ class Guide:
     """The position in the output at which a thought that is still open is ended."""
     budget: Budget | None = None
     """Set with `close_on_length`."""
+    may_guess: bool = False
+    """Whether its forced tokens are offered as drafts."""
+    guess: Sequence[int] = ()
+    guessed_at: int = 0
+    """Where in the request's tokens `guess` starts."""
+    vain_looks: int = 0
+    """How often in a row nothing was forced. The next look waits for `rest_until` tokens."""
+    rest_until: int = 0
     _committed_phase: Phase | None = None
     _drafted: int = 0
 

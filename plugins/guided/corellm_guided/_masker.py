@@ -1,7 +1,7 @@
 """Builds the masks of one step, for all guided requests at once."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from corellm_guided._guide import Guide
 from corellm_guided._thinking import Phase
 from corellm_guided._vocabulary import Mask, Vocabulary, allows
 
-_Jobs = dict[Backend, list[tuple[Matcher, int]]]
+_Rows = slice | list[int]
 
 
 class Masker:
@@ -50,53 +50,48 @@ class Masker:
         legal = 0 <= token < self._vocabulary.end and allows(mask, token)
         return legal and one.state.take_draft(token)
 
-    def _catch_up(self, rows: Sequence[Rows]) -> list[Rows]:
+    def _catch_up(self, rows: Sequence[Rows]) -> Sequence[Rows]:
         """Give each guide the tokens that were committed since its last step."""
-        jobs: _Jobs = defaultdict(list)
-        owners: dict[Backend, list[Rows]] = defaultdict(list)
-        lost = []
+        usual: dict[Backend, list[Rows]] = defaultdict(list)  # one more token of the answer
+        lost, answer = [], Phase.ANSWER
         for one in rows:
             guide: Guide = one.state
             tokens = one.request.token_ids
-            seen, guide.seen = guide.seen, len(tokens)
-            if seen + 1 != len(tokens):
-                if not all(map(guide.take, tokens[seen:])):
-                    lost.append(one)
-            elif guide.enter(tokens[seen]):
-                jobs[guide.backend].append((guide.matcher, tokens[seen]))
-                owners[guide.backend].append(one)
-        for backend, batch in jobs.items():
-            accepted = backend.accept_each(batch)
-            lost += [one for one, ok in zip(owners[backend], accepted, strict=True) if not ok]
+            seen = guide.seen
+            guide.seen = count = len(tokens)
+            if seen + 1 == count and guide.phase is answer and tokens[seen] not in guide.ends:
+                usual[guide.backend].append(one)
+            elif seen < count and not all(map(guide.take, tokens[seen:])):
+                lost.append(one)
+        for backend, batch in usual.items():
+            jobs = [(one.state.matcher, one.request.token_ids[-1]) for one in batch]
+            if not all(accepted := backend.accept_each(jobs)):
+                lost += [one for one, ok in zip(batch, accepted, strict=True) if not ok]
         for one in lost:
             reason = one.state.backend.failure(one.state.matcher) or "something lifted its mask"
             one.request.fail(f"The constraint cannot take the last token: {reason}.")
         failed = {one.request.id for one in lost}
-        return [one for one in rows if one.request.id not in failed]
+        return [one for one in rows if one.request.id not in failed] if lost else rows
 
-    def _fill(self, live: list[Rows], depth: int, masks: Mask) -> None:
+    def _fill(self, live: Sequence[Rows], depth: int, masks: Mask) -> None:
         """Write the mask of each request's row `depth`."""
-        jobs: _Jobs = defaultdict(list)
-        by_ends: dict[frozenset[int], list[int]] = defaultdict(list)
-        unusual = []
-        for row, one in enumerate(live):
-            guide: Guide = one.state
-            by_ends[guide.ends].append(row)
-            if guide.phase is Phase.THOUGHT:
-                masks[row] = ~self._only_end
-            elif guide.phase is Phase.ENDED:
-                masks[row] = self._only_end
-            else:
-                jobs[guide.backend].append((guide.matcher, row))
-            if guide.phase is not Phase.ANSWER or guide.budget is not None:
+        jobs: dict[Backend, list[tuple[Matcher, int]]] = defaultdict(list)
+        unusual, answer = [], Phase.ANSWER
+        guides: list[Guide] = [one.state for one in live]
+        for row, guide in enumerate(guides):
+            if guide.phase is not answer or guide.budget is not None:
                 unusual.append(row)
+                if guide.phase is Phase.THOUGHT or guide.phase is Phase.ENDED:
+                    masks[row] = self._only_end if guide.phase is Phase.ENDED else ~self._only_end
+                    continue
+            jobs[guide.backend].append((guide.matcher, row))
         for backend, batch in jobs.items():
             backend.fill(batch, masks)
 
         end = self._vocabulary.end
         complete = (masks[:, end >> 5] >> (end & 31) & 1).astype(np.uint32)
-        for ends, members in by_ends.items():
-            _set_bits(masks, np.array(members), ends, complete)
+        for ends, members in _by_ends(guides).items():
+            _set_bits(masks, members, ends, complete)
         for row in unusual:
             try:
                 self._adjust(live[row], depth, masks[row])
@@ -137,7 +132,17 @@ class Masker:
                 )
 
 
-def _set_bits(masks: Mask, rows: np.ndarray, tokens: frozenset[int], values: np.ndarray) -> None:
+def _by_ends(guides: list[Guide]) -> Mapping[frozenset[int], _Rows]:
+    ends = [guide.ends for guide in guides]
+    if ends.count(ends[0]) == len(ends):
+        return {ends[0]: slice(None)}
+    rows = defaultdict(list)
+    for row, tokens in enumerate(ends):
+        rows[tokens].append(row)
+    return rows
+
+
+def _set_bits(masks: Mask, rows: _Rows, tokens: frozenset[int], values: np.ndarray) -> None:
     """Make the bits of `tokens`, in each of `rows`, equal to that row's value."""
     words, chosen = masks.view(np.uint32), values[rows]
     for token in tokens:

@@ -41,6 +41,8 @@ class GuidedPlugin(RequestHandler, LogitsProcessor):
 
     @property
     def runtime(self) -> Runtime:
+        if self._runtime is not None:
+            return self._runtime
         with self._lock:
             if self._runtime is None:
                 from corellm_guided._runtime import Runtime
@@ -57,6 +59,9 @@ class GuidedPlugin(RequestHandler, LogitsProcessor):
 
     def apply(self, logits: Tensor, rows: Sequence[Rows]) -> None:
         self.runtime.masker.apply(logits, rows)
+
+    def foresee(self, request: RequestView, state: Guide) -> Sequence[int]:
+        return self.runtime.foresight.foresee(state, request.token_ids)
 
     def on_close(self, request: RequestView, state: Guide) -> None:
         state.report(request)

@@ -11,6 +11,7 @@ from corellm_guided._apply import warm_up
 from corellm_guided._closing.budget import Budget
 from corellm_guided._compiler import Compiled, Compiler
 from corellm_guided._constraint import constraint_of
+from corellm_guided._foresight import Foresight
 from corellm_guided._guide import Guide
 from corellm_guided._masker import Masker
 from corellm_guided._options import Defaults
@@ -32,6 +33,7 @@ class Runtime:
         self._vocabulary = Vocabulary.of(tokenizer, context.token_bytes, engine.vocab_size)
         self._compiler = Compiler(self._vocabulary, defaults.compile_timeout)
         self.masker = Masker(self._vocabulary)
+        self.foresight = Foresight(tokenizer, self._vocabulary)
         self._thinking = None
         if defaults.reasoning_parser != "none" and (markers := find_markers(tokenizer)):
             texts = enumerate(self._vocabulary.tokens)
@@ -49,6 +51,10 @@ class Runtime:
         self._allow_thought(guide, request, settings.thinking_budget)
         if settings.close_on_length:
             guide.budget = Budget(guide, compiled.shapes, request.params.max_tokens or 0)
+        # A wrong draft would pass through the state of a budget or of a user's function. And an
+        # answer that ends before min_tokens can be told so only on a row that is no draft.
+        params = request.params
+        guide.may_guess = not (guide.budget or params.logits_processors or params.min_tokens)
         request.result_fields.update(
             answer=None,
             parsed=None,

@@ -1,5 +1,6 @@
 """The tokens that constraints are matched against."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -63,6 +64,16 @@ class Vocabulary:
     @cached_property
     def _prefixes(self) -> set[bytes]:
         return {text[:end] for text in self.ids for end in range(1, len(text) + 1)}
+
+    @cached_property
+    def in_order(self) -> list[bytes]:
+        return sorted(self.ids)
+
+    def can_grow(self, token: int) -> bool:
+        """Whether a longer token begins with this one."""
+        texts, text = self.in_order, self.tokens[token]
+        at = bisect_right(texts, text)
+        return at < len(texts) and texts[at].startswith(text)
 
     def spell(self, text: bytes, without: Container[int] = ()) -> list[int] | None:
         """The fewest tokens that add up to `text`, or None if none do."""

@@ -116,6 +116,11 @@ def test_a_real_model_fills_nested_pydantic_models(smollm):
         output = llm.chat([{"role": "user", "content": question}], params, use_tqdm=False)[
             0
         ].outputs[0]
+        keyed = {"json": {"const": {"date_of_birth": 1}}}
+        params = SamplingParams(structured_outputs=keyed, temperature=0)
+        before = metric(llm, "foreseen_tokens_accepted")
+        llm.generate('{"date_of_birth": 0}\n', params, use_tqdm=False)
+        assert metric(llm, "foreseen_tokens_accepted") >= before + 4
     assert output.parsed == Person.model_validate_json(output.text)
     assert (output.parsed.age, output.parsed.address.city) == (31, "Lisbon")
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from corellm_guided._backends.forced import forced_text
 from corellm_guided._constraint import Constraint
 from corellm_guided._schema.document import Gap
 from corellm_guided._vocabulary import Mask, Vocabulary
@@ -81,6 +82,14 @@ class Backend(ABC):
     def failure(self, matcher: Matcher) -> str:
         """Why a matcher gave up, if it has. Its mask then has the `end` bit."""
         return ""
+
+    def forced(self, matcher: Matcher) -> bytes:
+        """The start of the text that must follow, as a guess. The matcher stays in place."""
+        return forced_text(self, matcher)
+
+    def remembers(self, matcher: Matcher) -> bool:
+        """Whether what it finds out about the matcher's place is kept for all who come there."""
+        return False
 
     def next_mask(self, matcher: Matcher) -> Mask:
         masks = np.zeros((1, self.vocabulary.words), np.int32)

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from corellm_guided._backends import Backend, Grammar, Matcher
+from corellm_guided._constraint import Constraint
 from corellm_guided._memo.states import State
 from corellm_guided._memo.table import Memory, Node, Table
 from corellm_guided._vocabulary import Mask
@@ -34,8 +36,8 @@ class Memo(Backend):
         super().__init__(inner.vocabulary, inner.timeout)
         self.name, self._inner, self._memory = inner.name, inner, Memory()
 
-    def compile(self, constraint: object, parsed: object) -> Grammar:
-        raise NotImplementedError("it only wraps what its backend has compiled")
+    def compile(self, constraint: Constraint, parsed: Any) -> Grammar:
+        return self._inner.compile(constraint, parsed)
 
     def wrap(self, grammar: Grammar, first: State) -> Grammar:
         compiled = _Compiled(grammar, self._memory.new_table(), first)
@@ -85,6 +87,18 @@ class Memo(Backend):
 
     def failure(self, matcher: Walk) -> str:
         return "" if matcher.matcher is None else self._inner.failure(matcher.matcher)
+
+    def forced(self, matcher: Walk) -> bytes:
+        node = matcher.node
+        if node.forced is not None:
+            return node.forced
+        text = super().forced(matcher)
+        if node.shared and not self.failure(matcher):
+            node.forced = text
+        return text
+
+    def remembers(self, matcher: Walk) -> bool:
+        return matcher.node.shared
 
     def fill(self, jobs: list[tuple[Walk, int]], masks: Mask) -> None:
         target, size = masks.data.cast("B"), 4 * self.vocabulary.words

@@ -11,7 +11,8 @@ _APPLICATORS = {"$ref", "anyOf", "allOf", "oneOf"}
 def only_branch(node: Any, kind: str, defs: dict[str, Any]) -> dict[str, Any] | None:
     """The part of a lowered schema for values of a JSON type, or None if several may apply."""
     kinds = {"number", "integer"} if kind == "number" else {kind}
-    waiting, found = [node], []
+    waiting = [node]
+    found: list[dict[str, Any]] = []
     for _ in range(_MAX_VISITS):
         if not waiting:
             return found[0] if len(found) == 1 else None

@@ -14,13 +14,14 @@ _NODE_BYTES, _EDGE_BYTES = 800, 40
 class Node(dict[int, "Node"]):
     """A state, and the node that each byte leads to, which is found when first asked for."""
 
-    __slots__ = ("mask", "shared", "state", "table")
+    __slots__ = ("forced", "mask", "shared", "state", "table")
 
     def __init__(self, table: Table, state: State) -> None:
         self.table, self.state = table, state
         self.shared = not isinstance(state, Opaque)
         """Whether all who reach it have the same mask."""
         self.mask: bytes | None = None
+        self.forced: bytes | None = None
 
     def __missing__(self, byte: int) -> Node:
         self.table.memory.used += _EDGE_BYTES

@@ -1,0 +1,75 @@
+"""Offers the tokens that a constraint forces as drafts, for as long as the model agrees."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from corellm_guided._guide import Guide
+from corellm_guided._spelling import usual_tokens
+from corellm_guided._thinking import Phase
+from corellm_guided._vocabulary import Vocabulary
+
+_FIRST_TRUST, _ENOUGH_TRUST = 2.0, 1.0
+_MOST_COUNTED = 6
+_GUESSES_AVERAGED = 16
+_LONGEST_PAUSE = 250
+_LONGEST_REST = 7
+
+
+class Foresight:
+    """Masks allow every spelling of forced text, and a model may not choose the usual one.
+
+    One row with drafts makes a whole step dearer, so trust is kept for the engine and not for each
+    request. While it is low, a few guesses are still made and scored, but none is offered.
+    """
+
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
+        _ = vocabulary.in_order  # sorted now, and not on the step loop
+        self._spell = lru_cache(maxsize=4096)(partial(usual_tokens, tokenizer, vocabulary))
+        self._trust = _FIRST_TRUST
+        """How many tokens of a guess come true, averaged over the latest ones."""
+        self._pause = 1
+        """The calls from one guess to the next while trust is low. Poor guesses lengthen it."""
+        self._calls = 0
+
+    def foresee(self, guide: Guide, tokens: list[int]) -> Sequence[int]:
+        if guide.guess and (rest := self._follow(guide, tokens)):
+            return rest if self._trust >= _ENOUGH_TRUST else ()
+        trusted = self._trust >= _ENOUGH_TRUST
+        if not trusted:
+            self._calls += 1
+            if self._calls < self._pause:
+                return ()
+            self._calls = 0
+        if guide.may_guess and len(tokens) >= guide.rest_until and guide.phase is Phase.ANSWER:
+            guide.guess, guide.guessed_at = self._guess(guide, tokens), len(tokens)
+        return guide.guess if trusted else ()
+
+    def _follow(self, guide: Guide, tokens: list[int]) -> Sequence[int]:
+        """What is left of the last guess. Once nothing is, or it was wrong, score it."""
+        guess, right = guide.guess, 0
+        came = tokens[guide.guessed_at : guide.guessed_at + len(guess)]
+        while right < len(came) and came[right] == guess[right]:
+            right += 1
+        if right == len(came) < len(guess):
+            return guess[right:]
+        self._trust += (min(right, _MOST_COUNTED) - self._trust) / _GUESSES_AVERAGED
+        paid = right > _ENOUGH_TRUST
+        self._pause = self._pause // 4 if paid else min(2 * self._pause + 1, _LONGEST_PAUSE)
+        guide.guess = ()
+        return ()
+
+    def _guess(self, guide: Guide, tokens: list[int]) -> Sequence[int]:
+        backend, matcher = guide.backend, guide.matcher
+        for token in tokens[guide.seen :]:
+            if token in guide.ends or not backend.accept(matcher, token):
+                return ()  # the masker deals with both
+            guide.seen += 1
+        text = backend.forced(matcher)
+        guess = self._spell(tokens[-1], text) if text else ()
+        if guess:
+            guide.vain_looks = 0
+        elif not backend.remembers(matcher):  # each look costs a mask
+            guide.vain_looks += 1
+            guide.rest_until = len(tokens) + 1 + min(guide.vain_looks // 4, _LONGEST_REST)
+        return guess
