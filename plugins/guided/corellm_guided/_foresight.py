@@ -9,9 +9,9 @@ from corellm_guided._spelling import usual_tokens
 from corellm_guided._thinking import Phase
 from corellm_guided._vocabulary import Vocabulary
 
-_FIRST_TRUST, _ENOUGH_TRUST = 2.0, 1.0
+_FIRST_TRUST, _ENOUGH_TRUST = 1.75, 1.25
 _MOST_COUNTED = 6
-_GUESSES_AVERAGED = 16
+_GUESSES_AVERAGED = 32
 _LONGEST_PAUSE = 250
 _LONGEST_REST = 7
 
