@@ -36,6 +36,8 @@ def unknown_argument(kind: str, name: str, known: Iterable[str]) -> UnknownArgum
 
 
 def _alternatives(hint: Any) -> tuple[Any, ...]:
+    if type(hint) is type:
+        return (hint,)
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     return typing.get_args(hint) if is_union else (hint,)
 
@@ -66,9 +68,8 @@ def _describe(hint: Any) -> str:
 def check_value(name: str, value: Any, hint: Any, minimum: float | None = None) -> None:
     """Raise a ValueError unless `value` has the type `hint`, and is at least `minimum`."""
     alternatives = _alternatives(hint)
-    if value is None and types.NoneType in alternatives:
-        return
-    if not any(_matches(value, alternative) for alternative in alternatives):
+    is_settled = type(value) in (types.NoneType, bool, str) and type(value) in alternatives
+    if not is_settled and not any(_matches(value, alternative) for alternative in alternatives):
         wanted = " or ".join(map(_describe, alternatives))
         raise ValueError(f"{name} must be {wanted}, got {value!r:.200}.")
     if minimum is not None and isinstance(value, numbers.Real) and value < minimum:

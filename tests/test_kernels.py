@@ -40,6 +40,17 @@ def boolean_masks(monkeypatch):
         monkeypatch.setattr(InterpreterBuilder, "create_masked_load", load_with_booleans)
 
 
+PRODUCTS = [(1, 38, 1100), (1, 40, 50), (5, 70, 77), (131, 6, 48)]
+if ON_GPU:
+    PRODUCTS += [
+        (1, 4102, 4096),
+        (9, 4102, 2056),
+        (50, 4090, 520),
+        (250, 6002, 200),
+        (2051, 300, 72),
+    ]
+
+
 def normal(*shape, dtype=torch.float32):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
@@ -82,7 +93,7 @@ def test_matrix_products(dtype):
 
 @pytest.mark.parametrize("dtype", [*DTYPES[:2], torch.float16])
 @pytest.mark.parametrize("kernels", [tuned, InvariantCudaKernels()], ids=["fastest", "invariant"])
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 38, 1100), (5, 70, 77), (131, 6, 48)])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), PRODUCTS)
 def test_fused_products(dtype, kernels, rows, outputs, inputs):
     x, weight = (
         normal(rows, inputs, dtype=dtype),
@@ -172,11 +183,11 @@ def test_bidirectional_attention(dtype, heads, kv_heads, dim):
     assert_close(tuned.attend_packed(qkv, kv_heads, batch, 0.2), expected)
 
 
-def sample_both(logits, temperature, top_p):
+def sample_both(logits, temperature, top_p, known=None):
     rows = len(logits)
     settings = (torch.tensor(v, device=DEVICE).float() for v in (temperature, top_p))
     seeds = torch.randint(-(2**31), 2**31, [rows, 2], dtype=torch.int32, device=DEVICE)
-    arguments = (logits, *settings, seeds, torch.randint(5000, [rows], device=DEVICE))
+    arguments = (logits, *settings, seeds, torch.randint(5000, [rows], device=DEVICE), known)
     return tuned.sample(*arguments).tolist(), reference.sample(*arguments).tolist()
 
 
@@ -187,7 +198,8 @@ def test_sampling_picks_the_references_tokens(vocab):
     top_p = [1, 1, 1, 1, 1, 0.9, 0.5, 0.1, 1e-9, 0.5, 0.02, 0.3] * repeats
     logits = 3 * normal(len(top_p), vocab)
     logits[:, ::3] = -torch.inf
-    found, expected = sample_both(logits, temperature, top_p)
+    logits[:, -20:] = 50  # past the tokenizer
+    found, expected = sample_both(logits, temperature, top_p, vocab - 20)
     assert found == expected
 
 

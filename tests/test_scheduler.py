@@ -33,7 +33,8 @@ class Device:
         for (slot, tokens), request in zip(work.admitted, plan.admitted, strict=True):
             self.tokens[slot], self.lengths[slot] = tokens.tolist(), len(tokens)
             self.tables[slot], self.salts[slot] = {}, request.cache_key
-        for slot, index, block in work.new_blocks:
+        new = [(s, i, b) for s, first, run in work.new_blocks for i, b in enumerate(run, first)]
+        for slot, index, block in new:
             self.tables[slot][index] = block
         rows = zip(work.slots, work.starts, work.counts, work.samples, strict=True)
         return [self.run_row(*row, work.next_drafts) for row in rows]

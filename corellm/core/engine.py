@@ -138,7 +138,23 @@ class Engine:
             return []
         if step.done is not None:
             step.done.synchronize()
-        return self._read(step)
+        requests = step.plan.requests
+        lengths = [len(request.token_ids) for request in requests]
+        updates = self._read(step)
+        self._count_tokens(requests, lengths)
+        return updates
+
+    def _count_tokens(self, requests: list[Request], lengths_before: list[int]) -> None:
+        now, earlier, generated = time.monotonic(), [], 0
+        for request, before in zip(requests, lengths_before, strict=True):
+            if new := len(request.token_ids) - before:
+                generated += new
+                earlier.append(request.last_token_at)
+                request.last_token_at = now
+        self.scheduler.totals["generation_tokens"] += generated
+        for then, count in Counter(earlier).items():
+            if then is not None:
+                self.between_tokens.observe(now - then, count)
 
     def _read(self, step: _InFlight) -> list[Update]:
         work = step.plan.work
@@ -146,13 +162,14 @@ class Engine:
         scores: dict[int, Scores] = {}
         if step.samples is not None:
             tokens = step.samples.tokens.tolist()
+            if work.is_one_token_each and not work.next_drafts and not step.samples.scores:
+                return self.scheduler.commit_each(step.plan.requests, tokens)
             read = logprobs.read_all(step.samples.scores)
             scores = dict(zip(step.samples.scored_rows, read, strict=True))
         prompts = {s.row: p for s, p in zip(work.scoring, step.prompt_scores, strict=True)}
         proposed = iter(() if step.drafts is None else step.drafts.tolist())
 
-        updates, end, generated = [], 0, 0
-        now, earlier = time.monotonic(), []  # when each request last had a token
+        updates, end = [], 0
         rows = zip(step.plan.requests, work.counts.tolist(), work.samples.tolist(), strict=True)
         for row, (request, count, samples) in enumerate(rows):
             first, end = end, end + samples
@@ -162,10 +179,6 @@ class Engine:
             verified = request.drafts[: samples - 1] if samples > 1 else None
             update = self.scheduler.commit(request, count, tokens[first:end], drafts)
             kept = update.token_ids
-            if kept:
-                generated += len(kept)
-                earlier.append(request.last_token_at)
-                request.last_token_at = now
             if verified:
                 self._count_drafts(request, verified, kept, row in work.foreseen)
             if first in scores and request.new.logprobs is not None:
@@ -174,10 +187,6 @@ class Engine:
                 update.prompt_logprobs = logprobs.read_all(prompts[row])
             if kept or update.finish_reason or update.prompt_logprobs:
                 updates.append(update)
-        self.scheduler.totals["generation_tokens"] += generated
-        for then, requests in Counter(earlier).items():
-            if then is not None:
-                self.between_tokens.observe(now - then, requests)
         return updates
 
     def _count_drafts(

@@ -1,5 +1,6 @@
 """Runs one model's forward pass over the slots, eagerly or from a CUDA graph."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -9,7 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from corellm.core.graphs import Graphs, drop_cublas_workspaces, graph_sizes, padded_size
+from corellm.core.graphs import (
+    Graphs,
+    drop_cublas_workspaces,
+    graph_sizes,
+    padded_size,
+    with_full_size,
+)
 from corellm.core.settings import Settings
 from corellm.core.slots import Slots
 from corellm.kernels.batch import Batch, upload
@@ -56,9 +63,10 @@ class Executor:
         self._graphs: Graphs | None = None
         self.allocate_cache(0)
         self._tiler = self._make_tiler()
+        budget = settings.max_num_batched_tokens
         self._sizes = {
             False: graph_sizes(settings.max_sampled_rows, 1),
-            True: graph_sizes(settings.max_num_batched_tokens, 32),
+            True: with_full_size(graph_sizes(budget, 32), budget),
         }
 
     @property
@@ -73,7 +81,9 @@ class Executor:
         sizes = [2 * layer.kv_heads * tokens * layer.head_dim for layer in self._layers]
         pool = torch.empty(sum(sizes), device=settings.device, dtype=settings.dtype)
         for layer, cache in zip(self._layers, pool.split(sizes) if sizes else (), strict=True):
-            layer._cache = cache.view(2, layer.kv_heads, tokens, layer.head_dim)
+            layer._cache = layer._kernels.shape_cache(
+                cache, layer.kv_heads, layer.head_dim, settings.block_size
+            )
 
     def _make_tiler(self) -> Tiler | None:
         limits = self._settings.max_num_seqs, 1 + self._settings.max_drafts
@@ -98,7 +108,8 @@ class Executor:
         shape = _Shape(padded or tokens, mixed, self._variant)
         inputs = self._pack(shape, slots, starts, counts, shift, tiles)
         if self._graphs is None or padded is None:
-            return self._run(shape, upload(inputs, self._settings.device), counts)
+            used = [len(kind) for kind in tiles]
+            return self._run(shape, upload(inputs, self._settings.device), counts, used)
         pinned = torch.from_numpy(inputs).pin_memory()
         self._inputs[: len(inputs)].copy_(pinned, non_blocking=True)
         self._graphs.replay(shape)
@@ -180,8 +191,13 @@ class Executor:
             at += 3 * capacity
         return inputs
 
-    def _run(self, shape: _Shape, inputs: Tensor, counts: np.ndarray) -> Pass:
-        """Gather the tokens on the device, and run the model. This is what a graph records."""
+    def _run(
+        self, shape: _Shape, inputs: Tensor, counts: np.ndarray, used: Sequence[int] = ()
+    ) -> Pass:
+        """Gather the tokens on the device, and run the model. This is what a graph records.
+
+        Outside a graph, `used` cuts the lists of tiles to their true lengths.
+        """
         state, size = self._slots, shape.size
         slots, bounds, shifts, offsets = inputs[: _COLUMNS * size].view(_COLUMNS, size)
         starts = torch.minimum(bounds, state.lengths[slots] + shifts)
@@ -191,7 +207,7 @@ class Executor:
         cache_index = torch.add(places % state.block_size, blocks, alpha=state.block_size)
         positions = places.clamp_(max=self._settings.max_model_len - 1)
         lists = inputs[_COLUMNS * size :]
-        tiles = self._tiler.view(lists, size, shape.mixed) if self._tiler else None
+        tiles = self._tiler.view(lists, size, shape.mixed, used) if self._tiler else None
         table = state.block_table, state.block_size
         batch = Batch(positions, slots, cache_index, *table, counts, tiles, state.pair_starts)
         self._bind(shape.variant, slots)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-MAX_GRAPH_TOKENS = 2048  # past this, a step's GPU time hides its launches
+MAX_GRAPH_TOKENS = 2048  # past this, padding would cost more than launches do
+_MAX_FULL_TOKENS = 16384
 
 
 def graph_sizes(most: int, smallest: int) -> list[int]:
@@ -17,9 +18,16 @@ def graph_sizes(most: int, smallest: int) -> list[int]:
     return [*sizes, min(most, MAX_GRAPH_TOKENS)]
 
 
+def with_full_size(sizes: list[int], budget: int) -> list[int]:
+    """Add the size of a full step, which is most steps while prompts are waiting."""
+    return [*sizes, budget] if sizes[-1] < budget <= _MAX_FULL_TOKENS else sizes
+
+
 def padded_size(sizes: list[int], tokens: int) -> int | None:
     index = bisect_left(sizes, tokens)
-    return sizes[index] if index < len(sizes) else None
+    if index == len(sizes) or sizes[index] > max(MAX_GRAPH_TOKENS, tokens * 1.03):
+        return None
+    return sizes[index]
 
 
 class Graphs:

@@ -1,6 +1,5 @@
 """Calls each plugin's request handler, for the requests that it has claimed."""
 
-from collections.abc import Sequence
 from hashlib import sha256
 
 from corellm.core.request import Request
@@ -44,16 +43,17 @@ class Handlers:
             with blame(name):
                 self.by_plugin[name].on_admit(request, state)
 
-    def foresee(self, request: Request) -> Sequence[int]:
+    def foresee(self, request: Request) -> list[int] | None:
+        """The first guess that a handler makes, or None if none wants to be asked soon."""
+        guess = None
         for name, handler in self._foreseers.items():
-            try:
-                if name in request.states and len(
-                    tokens := handler.foresee(request, request.states[name])
-                ):
-                    return [int(token) for token in tokens]
-            except Exception as error:
-                request.fail(f"Plugin {name!r} failed: {type(error).__name__}: {error}")
-        return ()
+            if name in request.states and not guess:
+                try:
+                    if (tokens := handler.foresee(request, request.states[name])) is not None:
+                        guess = [int(token) for token in tokens]
+                except Exception as error:
+                    request.fail(f"Plugin {name!r} failed: {type(error).__name__}: {error}")
+        return guess
 
     def on_release(self, request: Request) -> None:
         for name, state in request.states.items():

@@ -48,12 +48,13 @@ class KVCache:
 
     def admit(self, request: Request, hits: list[int], tokens: int) -> bool:
         """Give a request `hits`, and new blocks to hold `tokens` in all, if there are enough."""
-        idle_hits = sum(block in self._idle for block in hits)
-        if self._blocks_for(tokens) - len(hits) > self.num_free - idle_hits:
+        idle_hits = list(filter(self._idle.__contains__, hits))
+        if self._blocks_for(tokens) - len(hits) > self.num_free - len(idle_hits):
             return False
         for block in hits:
             self._users[block] += 1
-            self._idle.pop(block, None)
+        for block in idle_hits:
+            del self._idle[block]
         request.blocks, request.num_hashed_in_cache = list(hits), len(hits)
         if self.prefix_caching:
             for key in self._hashes(request, len(request.token_ids))[len(hits) :]:

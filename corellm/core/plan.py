@@ -29,8 +29,8 @@ class Work:
     """How many of its last tokens yield a sample: 0 in mid-prompt, or else 1 and its drafts."""
     admitted: list[tuple[int, np.ndarray]] = field(default_factory=list)
     """(slot, tokens) for the slots that have a new owner."""
-    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)
-    """(slot, index in its table, block)"""
+    new_blocks: list[tuple[int, int, list[int]]] = field(default_factory=list)
+    """(slot, where in its table they begin, blocks)"""
     scoring: list[Scoring] = field(default_factory=list)
     commands: list[tuple[str, Any]] = field(default_factory=list)
     next_drafts: int = 0
@@ -40,6 +40,11 @@ class Work:
     """In a pooling engine, where `samples` is 1 for a text's last chunk: see NewRequest."""
     pair_starts: list[int] = field(default_factory=list)
     """The same."""
+
+    @property
+    def is_one_token_each(self) -> bool:
+        """Whether each request runs one token and samples the next, with no prompt logprobs."""
+        return not self.scoring and self.counts.max() == self.samples.min() == 1
 
 
 @dataclass

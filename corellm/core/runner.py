@@ -117,8 +117,8 @@ class Runner:
         with self._fitting("The largest steps"):
             self._rehearse_largest_pass()
         # The allocator now holds the largest pass's memory. The graphs take up to as much again.
-        # Sampling holds the logits, a copy for logprobs, and the temporaries of both.
-        rows = 4 * self.settings.max_sampled_rows + 6 * logprobs.ROWS_AT_ONCE
+        # Sampling holds the logits, a copy for logprobs, the temporaries of both, and a graph's.
+        rows = 5 * self.settings.max_sampled_rows + 6 * logprobs.ROWS_AT_ONCE
         headroom = self._budget.used() - at_rest + rows * self.settings.vocab_size * 4
         return self._budget.pool_blocks(bytes_per_block, headroom)
 

@@ -104,10 +104,9 @@ class Sampler:
 
     def draw_plain(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """Sample with the settings as of `update_device`. A graph can capture this."""
-        self._mask_unknown(logits)
         table = self._on_device[:, slots].contiguous()
         temperature, top_p = table[:2].view(torch.float32)
-        return self._kernels.sample(logits, temperature, top_p, table[2:].T.contiguous(), positions)
+        return self._pick(logits, temperature, top_p, table[2:].T.contiguous(), positions)
 
     def sample(self, plan: Plan, logits: Logits) -> Samples:
         settings = self._by_slot[np.repeat(plan.work.slots, plan.work.samples)]
@@ -152,12 +151,21 @@ class Sampler:
                         one.request.fail(f"Plugin {name!r} failed: {type(error).__name__}: {error}")
 
     def _draw(self, logits: Tensor, settings: np.ndarray, positions: Tensor) -> Tensor:
-        self._mask_unknown(logits)
         if settings["top_k"].any() or settings["min_p"].any():
+            self._mask_unknown(logits)
             self._truncate(logits, settings)
-        both = upload(np.stack([settings["temperature"], settings["top_p"]]), self._device)
-        seeds = upload(settings["seed"].copy(), self._device)
-        return self._kernels.sample(logits, both[0], both[1], seeds, positions.contiguous())
+        floats = [settings[name].view(np.int32) for name in ("temperature", "top_p")]
+        packed = upload(np.concatenate([*floats, settings["seed"].ravel()]), self._device)
+        temperature, top_p = packed[: 2 * len(logits)].view(torch.float32).view(2, -1)
+        seeds = packed[2 * len(logits) :].view(-1, 2)
+        return self._pick(logits, temperature, top_p, seeds, positions.contiguous())
+
+    def _pick(
+        self, logits: Tensor, temperature: Tensor, top_p: Tensor, seeds: Tensor, positions: Tensor
+    ) -> Tensor:
+        if self._holes is not None:
+            logits.index_fill_(1, self._holes, -torch.inf)
+        return self._kernels.sample(logits, temperature, top_p, seeds, positions, self._known)
 
     def _mask_unknown(self, logits: Tensor) -> None:
         if self._known < logits.shape[1]:

@@ -1,6 +1,6 @@
-"""Logits, sampling and the append to the slots as one CUDA graph, for small plain steps.
+"""Logits, sampling and the append to the slots as one CUDA graph, for plain decoding steps.
 
-The GPU runs such a step in less time than the host would take to launch these one by one.
+Launched one by one, they take the host longer than they take the GPU.
 """
 
 from functools import partial
@@ -16,7 +16,7 @@ from corellm.core.sampler import Sampler
 from corellm.core.settings import Settings
 from corellm.core.slots import Slots
 
-_MOST_ROWS = 32
+_MOST_ROWS = 512
 
 
 class SamplingGraphs:
@@ -24,11 +24,13 @@ class SamplingGraphs:
         self, settings: Settings, executor: Executor, slots: Slots, sampler: Sampler
     ) -> None:
         self._executor, self._slots, self._sampler = executor, slots, sampler
-        self._sizes = graph_sizes(min(_MOST_ROWS, settings.max_sampled_rows), 1)
+        most = min(_MOST_ROWS, settings.max_sampled_rows)
+        # A step's size here is never above its forward pass's, whose padding rows it reads.
+        self._sizes = sorted({*graph_sizes(most, 1), *range(64, most, 16)})
         self._tokens = slots.lengths.new_zeros(self._sizes[-1])
         self._graphs = Graphs()
         executor.idle(self._sizes[-1])
-        for size in self._sizes:
+        for size in reversed(self._sizes):
             self._sample(size)
         torch.cuda.synchronize()
         drop_cublas_workspaces()
@@ -44,10 +46,8 @@ class SamplingGraphs:
 
     def fits(self, work: Work) -> bool:
         """Whether each request runs one token, and samples with no more than top-p."""
-        if len(work.slots) > self._sizes[-1] or work.scoring:
-            return False
-        is_decoding = work.counts.tolist() == work.samples.tolist() == [1] * len(work.slots)
-        return is_decoding and self._sampler.is_plain(work.slots)
+        fits = len(work.slots) <= self._sizes[-1] and work.is_one_token_each
+        return fits and self._sampler.is_plain(work.slots)
 
     def sample(self, rows: int) -> Tensor:
         """Finish the executor's latest pass. The result is valid until the next call."""

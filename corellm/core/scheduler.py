@@ -42,7 +42,7 @@ class _Draw:
     requests: list[Request] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)  # slot, start, count, samples for each request
     admitted: list[Request] = field(default_factory=list)
-    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)
+    new_blocks: list[tuple[int, int, list[int]]] = field(default_factory=list)
     scoring: list[Scoring] = field(default_factory=list)
     foreseen: dict[int, list[int]] = field(default_factory=dict)
     spare_rows: int | None = None  # counted when first needed
@@ -96,7 +96,7 @@ class Scheduler:
         """Add a running request's next tokens to the plan."""
         start, known = request.computed + request.ahead, len(request.token_ids)
         last = request.max_length - 2  # the last position worth running
-        foreseen = None
+        foreseen: list[int] | None = [] if request.foreseeable else None
         if known - start > 1:
             count = min(known - start, draw.budget)
             is_long = known - start > self._limits.max_num_batched_tokens
@@ -119,7 +119,7 @@ class Scheduler:
             return
         if request.scored < request.to_score and request.scored < start + count:
             self._score_prompt(request, start, count, draw)
-        if not request.foreseeable and request.scored >= request.to_score:
+        if foreseen is None and request.scored >= request.to_score:
             held = len(request.blocks) * self.cache.block_size
             request.plain_until = min(held - self._limits.lookahead, last + 1)
         if foreseen:
@@ -130,7 +130,7 @@ class Scheduler:
         draw.requests.append(request)
         draw.rows += request.slot, start, count, samples
 
-    def _foresee(self, request: Request, room: int, draw: _Draw) -> list[int]:
+    def _foresee(self, request: Request, room: int, draw: _Draw) -> list[int] | None:
         """Up to `room` drafts from the request's handlers, to follow the tokens in flight."""
         if draw.spare_rows is None:
             needed = sum(1 + other.num_drafts for other in self.running.values())
@@ -138,8 +138,8 @@ class Scheduler:
             needed += min(len(self.waiting), len(self._free_slots))
             draw.spare_rows = self._limits.max_sampled_rows - needed
         room = min(room, MAX_FORESEEN, request.num_drafts + draw.spare_rows)
-        if room <= 0 or not (tokens := self._handlers.foresee(request)):
-            return []
+        if not (tokens := self._handlers.foresee(request) if room > 0 else None):
+            return tokens
         in_flight = request.computed + request.ahead + 1 - len(request.token_ids)
         valid = range(self._limits.vocab_size).__contains__
         drafts = list(takewhile(valid, tokens[in_flight : in_flight + room]))
@@ -158,8 +158,7 @@ class Scheduler:
         return True
 
     def _announce_blocks(self, request: Request, first: int, draw: _Draw) -> None:
-        new = enumerate(request.blocks[first:], first)
-        draw.new_blocks += [(request.slot, index, block) for index, block in new]
+        draw.new_blocks.append((request.slot, first, request.blocks[first:]))
 
     def _score_prompt(self, request: Request, start: int, count: int, draw: _Draw) -> None:
         end, alternatives = min(start + count, request.to_score), request.new.prompt_logprobs or 0
@@ -246,6 +245,22 @@ class Scheduler:
         if reason:
             self._finish(request, reason)
         return request.update(kept)
+
+    def commit_each(self, requests: list[Request], tokens: list[int]) -> list[Update]:
+        """`commit` for a step of one token each and no drafts, with a short way for most rows."""
+        updates, size = [], self.cache.block_size
+        for request, token in zip(requests, tokens, strict=True):
+            if request.finish_reason:
+                continue
+            ids, computed = request.token_ids, request.computed + 1
+            goes_on = token not in request.stop_token_ids and len(ids) + 1 < request.max_length
+            if goes_on and token >= 0 and request.ahead and computed % size and not request.error:
+                ids.append(token)
+                request.computed, request.ahead = computed, request.ahead - 1
+                updates.append(request.update([token]))
+            else:
+                updates.append(self.commit(request, 1, [token], []))
+        return updates
 
     def commit_pooled(self, request: Request, count: int, is_last: bool) -> Update:
         """Take the result of a row that samples nothing. Its text's last chunk ends it."""

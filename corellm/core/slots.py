@@ -1,12 +1,16 @@
 """The running requests' state on the device, so that a step needs no word from the one before."""
 
+from itertools import chain
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from corellm.core.plan import Work
+from corellm.core.request import as_int32
 from corellm.core.settings import Settings
 from corellm.kernels.batch import NULL_BLOCK, upload
+from corellm.kernels.tiles import offsets_within
 
 
 class Slots:
@@ -41,7 +45,10 @@ class Slots:
             owners, starts = upload(np.array([work.slots, work.pair_starts]), self._device)
             self.pair_starts[owners] = starts
         if work.new_blocks:
-            entries = np.array(work.new_blocks, np.int32).T.copy()
+            slots, firsts, runs = zip(*work.new_blocks, strict=True)
+            counts, blocks = np.array([len(run) for run in runs]), [*chain.from_iterable(runs)]
+            indices = np.repeat(firsts, counts) + offsets_within(counts)
+            entries = np.array([np.repeat(slots, counts), indices, as_int32(blocks)], np.int32)
             self.host_table[entries[0], entries[1]] = entries[2]
             slot, index, block = upload(entries, self._device)
             self.block_table[slot, index] = block

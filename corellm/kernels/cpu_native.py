@@ -144,8 +144,16 @@ class NativeKernels(CpuKernels):
         return out
 
     def sample(
-        self, logits: Tensor, temperature: Tensor, top_p: Tensor, seeds: Tensor, positions: Tensor
+        self,
+        logits: Tensor,
+        temperature: Tensor,
+        top_p: Tensor,
+        seeds: Tensor,
+        positions: Tensor,
+        known: int | None = None,
     ) -> Tensor:
+        if known is not None and known < logits.shape[1]:
+            logits[:, known:] = -torch.inf
         given = logits.float(), temperature.float(), top_p.float(), seeds.int(), positions.long()
         inputs = [tensor.contiguous() for tensor in given]
         out = torch.empty(len(logits), dtype=torch.int64)

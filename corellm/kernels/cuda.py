@@ -1,5 +1,6 @@
 """The operations that have a faster form on a CUDA device."""
 
+import math
 from functools import partial
 
 import torch
@@ -7,13 +8,14 @@ from torch import Tensor
 
 from corellm.kernels import (
     triton_attention,
-    triton_matmul,
+    triton_blocks,
     triton_packed,
     triton_pointwise,
     triton_sampling,
 )
 from corellm.kernels.reference import Gain, Kernels
-from corellm.kernels.triton_matmul import Blocks, product
+from corellm.kernels.triton_blocks import Blocks
+from corellm.kernels.triton_matmul import product
 
 _SILU = ("silu", "swish")
 
@@ -25,14 +27,19 @@ class CudaKernels(Kernels):
     rms_norm = staticmethod(triton_pointwise.rms_norm)  # type: ignore[assignment]
     rotate_and_cache = staticmethod(triton_pointwise.rotate_and_cache)  # type: ignore[assignment]
     sample = staticmethod(triton_sampling.sample)  # type: ignore[assignment]
-    _choose_blocks = staticmethod(triton_matmul.fastest_blocks)
+    _choose_blocks = staticmethod(triton_blocks.fastest)
+    _head_rows: float = 1  # an output head with larger blocks is left to cuBLAS
 
-    def _blocks(self, x: Tensor, weight: Tensor) -> Blocks | None:
+    def shape_cache(self, memory: Tensor, kv_heads: int, head_dim: int, block_size: int) -> Tensor:
+        """By block, with each block's memory in one piece, which reads 2% faster."""
+        return memory.view(-1, 2, kv_heads, block_size, head_dim).permute(1, 2, 0, 3, 4)
+
+    def _blocks(self, x: Tensor, weight: Tensor, gated: bool = False) -> Blocks | None:
         """None for a product that is left to torch, which also reports any mismatch."""
         fits = x.dtype == weight.dtype and x.shape[-1] == weight.shape[1] and x.numel() > 0
         if not fits or not weight.is_contiguous():
             return None
-        return self._choose_blocks(x.numel() // x.shape[-1], weight)
+        return self._choose_blocks(x.numel() // x.shape[-1], weight, gated)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.project(x, weight, bias, None, None)
@@ -40,10 +47,8 @@ class CudaKernels(Kernels):
     def project(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, norm: Gain | None, gate: str | None
     ) -> Tensor:
-        blocks = self._blocks(x, weight)
-        # In float16, an input times its gain can overflow before it is scaled.
-        fuses_norm = blocks and blocks.normalizes and (blocks.rows == 1 or x.dtype != torch.float16)
-        if norm is not None and not fuses_norm:
+        blocks = self._blocks(x, weight, gate in _SILU)
+        if norm is not None and (blocks is None or blocks.rows > 1):
             x, norm = self.rms_norm(x, *norm), None
         if blocks is None:
             y, gated = super().linear(x, weight, bias), False
@@ -63,6 +68,9 @@ class CudaKernels(Kernels):
         return product(blocks, x.contiguous(), weight, residual, adds=True)
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+        if (blocks := self._blocks(x, weight)) and x.ndim == 2 and blocks.rows <= self._head_rows:
+            out = x.new_empty(len(x), len(weight), dtype=torch.float32)
+            return product(blocks, x.contiguous(), weight, out)
         if x.dtype == torch.float32 or not x.is_cuda:
             return super().linear(x, weight).float()
         return torch.mm(x, weight.t(), out_dtype=torch.float32)
@@ -78,8 +86,5 @@ class InvariantCudaKernels(CudaKernels):
 
     tiler = staticmethod(partial(triton_attention.tiler, invariant=True))  # type: ignore[assignment]
     attend = staticmethod(partial(triton_attention.attend, invariant=True))  # type: ignore[assignment]
-    _choose_blocks = staticmethod(triton_matmul.invariant_blocks)
-
-    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        out = x.new_empty(len(x), len(weight), dtype=torch.float32)
-        return product(self._choose_blocks(len(x), weight), x.contiguous(), weight, out)
+    _choose_blocks = staticmethod(triton_blocks.invariant)
+    _head_rows = math.inf

@@ -35,8 +35,16 @@ class HeadNorms:
     eps: float
 
 
+def by_block(cache: Tensor, block_size: int) -> Tensor:
+    """A cache as [2, kv_heads, blocks, block_size, head_dim], which it may be already."""
+    return cache if cache.ndim == 5 else cache.unflatten(2, (-1, block_size))
+
+
 class Kernels:
     """A cache is [2, kv_heads, blocks * block_size, head_dim]: the keys, then the values."""
+
+    def shape_cache(self, memory: Tensor, kv_heads: int, head_dim: int, block_size: int) -> Tensor:
+        return memory.view(2, kv_heads, -1, head_dim)
 
     def tiler(
         self, cache: Tensor, group: int, max_requests: int, max_decode_tokens: int
@@ -150,14 +158,22 @@ class Kernels:
         return out
 
     def sample(
-        self, logits: Tensor, temperature: Tensor, top_p: Tensor, seeds: Tensor, positions: Tensor
+        self,
+        logits: Tensor,
+        temperature: Tensor,
+        top_p: Tensor,
+        seeds: Tensor,
+        positions: Tensor,
+        known: int | None = None,
     ) -> Tensor:
         """Pick a token for each row: the best of its nucleus once Gumbel noise is added.
 
         The noise depends only on the row's int32 pair of `seeds`, its position and the token. The
         nucleus holds each token whose betters have less than `top_p` of the mass. A row with a NaN,
-        or with every token masked, gives -1.
+        or with every token masked, gives -1. Tokens from `known` on are masked.
         """
+        if known is not None:
+            logits[:, known:] = -torch.inf
         tokens = []
         for row, scores in enumerate(logits):
             if heat := temperature[row].item():

@@ -10,6 +10,7 @@ A tile is (first token, token count, shared keys). There are three lists of them
 The lists' lengths depend only on the step's padded size, so that a CUDA graph can replay them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -90,10 +91,12 @@ class Tiler:
             _split(np.array(groups, np.int64).reshape(-1, 4), self.wide_tokens),
         )
 
-    def view(self, packed: Tensor, size: int, mixed: bool) -> Tiles:
+    def view(self, packed: Tensor, size: int, mixed: bool, used: Sequence[int] = ()) -> Tiles:
         """Read the three lists from the device buffer that holds them one after another."""
         capacities = self.capacities(size, mixed)
         narrow, wide, shared = packed[: 3 * sum(capacities)].view(-1, 3).split(list(capacities))
+        if used:
+            narrow, wide, shared = narrow[: used[0]], wide[: used[1]], shared[: used[2]]
         # A multiprocessor holds two narrow programs, or one wide.
         counts = size, 2 * -(-size // self.wide_tokens)
         splits = (max(1, min(MAX_SPLITS, self.tiles_to_fill_device // count)) for count in counts)
@@ -120,10 +123,11 @@ class SharedPrefixes:
         for begin, end in pairwise(edges.tolist()):
             if end - begin < _MIN_SHARERS:
                 continue
-            width = starts[begin:end].min() // self.block_size
-            tables = self.block_table[self.slots[begin:end], :width]
-            blocks = int(np.cumprod((tables == tables[0]).all(axis=0)).sum())
-            keys = blocks * self.block_size // SHARED_KEYS_MULTIPLE * SHARED_KEYS_MULTIPLE
+            # Requests with a block in common have the same tokens up to it, so a few columns tell.
+            whole = starts[begin:end].min() // self.block_size * self.block_size
+            ends = np.arange(SHARED_KEYS_MULTIPLE - 1, whole, SHARED_KEYS_MULTIPLE)
+            tables = self.block_table[self.slots[begin:end, None], ends // self.block_size]
+            keys = int((tables == tables[0]).all(axis=0).cumprod().sum()) * SHARED_KEYS_MULTIPLE
             if keys * (end - begin - 1) >= _MIN_KEYS_SAVED:
                 runs.append((begin, end, keys))
         return runs

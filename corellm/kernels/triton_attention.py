@@ -7,6 +7,7 @@ of query heads, so each key is read once for all of them. Scores are kept in bas
 import math
 from dataclasses import dataclass
 from functools import cache as remember
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,6 +17,7 @@ from torch import Tensor
 from corellm.kernels.batch import Batch
 from corellm.kernels.tiles import MAX_SPLITS, Tiler
 from corellm.kernels.triton_chain import await_inputs, chained
+from corellm.kernels.triton_pointwise import line_strides
 
 NARROW, WIDE, SHARED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 LOWEST = tl.constexpr(-1e30)  # a running maximum of -inf would turn an all-masked row into NaN
@@ -25,7 +27,8 @@ LOWEST = tl.constexpr(-1e30)  # a running maximum of -inf would turn an all-mask
 def _accumulate(
     acc: tl.tensor, top: tl.tensor, total: tl.tensor, query: tl.tensor, position: tl.tensor,
     keys: tl.tensor, values: tl.tensor, table: tl.tensor, begin: int, end: int, scale: float,
-    DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
+    DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_LINES: tl.constexpr, KEYS: tl.constexpr,
     WINDOW: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Fold keys `begin` to `end` into an online softmax."""
@@ -33,18 +36,18 @@ def _accumulate(
     for first in range(begin, end, KEYS):
         key = first + tl.arange(0, KEYS)
         live = key < end if MASKED else tl.full([KEYS], True, tl.int1)
-        line = tl.load(table + key // PAGE, live, 0) * PAGE + key % PAGE
+        line = tl.load(table + key // PAGE, live, 0) * BLOCK_LINES + key % PAGE
         at = line.to(tl.int64)[:, None] * DIM + column
         wanted = live[:, None] if DIM == DIM_BLOCK else live[:, None] & (column < DIM)
         k = tl.load(keys + at, wanted, 0.0)
-        scores = tl.dot(query, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.dot(query, tl.trans(k), input_precision="ieee")
         if MASKED:
             visible = live[None, :] & (key[None, :] <= position[:, None])
             if WINDOW > 0:
                 visible &= key[None, :] > position[:, None] - WINDOW
             scores = tl.where(visible, scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
         v = tl.load(values + at, wanted, 0.0)
         acc = tl.dot(weights.to(v.dtype), v, acc * fade[:, None], input_precision="ieee")
         total = total * fade + tl.sum(weights, 1)
@@ -53,29 +56,37 @@ def _accumulate(
 
 
 @triton.jit(
-    do_not_specialize=["cache_tokens", "table_width", "first_part", "all_parts"],
+    do_not_specialize=["head_lines", "table_width", "first_part", "all_parts"],
     do_not_specialize_on_alignment=["tiles", "slots", "positions"],
 )
 def _attend(
     queries: tl.tensor, cache: tl.tensor, out: tl.tensor, parts: tl.tensor, part_lse: tl.tensor,
     tiles: tl.tensor, slots: tl.tensor, positions: tl.tensor, block_table: tl.tensor,
-    query_stride: int, cache_tokens: int, table_width: int, first_part: int, all_parts: int,
-    scale: float,
+    query_stride: int, table_width: int, first_part: int, all_parts: int, scale: float,
+    head_lines: int, BLOCK_LINES: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
     PAGE: tl.constexpr, WINDOW: tl.constexpr, KIND: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    # A step's tiles and slots are uploaded before it starts.
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * 3, tl.program_id(0) % KV_HEADS
     first, count = tl.load(tile), tl.load(tile + 1).to(tl.int32)
     shared = tl.load(tile + 2).to(tl.int32) * (WINDOW == 0)
     table = block_table + tl.load(slots + first) * table_width
+    start = tl.load(positions + first).to(tl.int32)
+    keys = cache + kv_head.to(tl.int64) * head_lines * DIM
+    values = cache + (kv_head + KV_HEADS).to(tl.int64) * head_lines * DIM
+    begin, end = shared, start + count
+    if KIND == SHARED:
+        begin, end = 0, shared
+    elif WINDOW > 0:
+        begin = tl.maximum(start + 1 - WINDOW, 0) // KEYS * KEYS
+    if KIND != WIDE:
+        share = tl.cdiv(tl.cdiv(end - begin, KEYS), tl.num_programs(1)) * KEYS
+        begin += tl.program_id(1) * share
+        end = tl.minimum(end, begin + share)
     await_inputs(CHAINED)
     if count == 0:
         return
-    start = tl.load(positions + first).to(tl.int32)
-    keys = cache + kv_head.to(tl.int64) * cache_tokens * DIM
-    values = cache + (kv_head + KV_HEADS).to(tl.int64) * cache_tokens * DIM
 
     row, column = tl.arange(0, ROWS), tl.arange(0, DIM_BLOCK)[None, :]
     token, head = first + row // GROUP, kv_head * GROUP + row % GROUP
@@ -86,24 +97,15 @@ def _attend(
 
     acc = tl.zeros([ROWS, DIM_BLOCK], tl.float32)
     top, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
-    begin, end = shared, start + count
-    if KIND == SHARED:
-        begin, end = 0, shared
-    elif WINDOW > 0:
-        begin = tl.maximum(start + 1 - WINDOW, 0) // KEYS * KEYS
-    elif KIND == WIDE:  # keys that every row sees need no mask
+    if KIND == WIDE and WINDOW == 0:  # keys that every row sees need no mask
         begin = (start + 1) // KEYS * KEYS
         acc, top, total = _accumulate(
             acc, top, total, query, position, keys, values, table, 0, begin, scale,
-            DIM, DIM_BLOCK, PAGE, KEYS, 0, False,
+            DIM, DIM_BLOCK, PAGE, BLOCK_LINES, KEYS, 0, False,
         )  # fmt: skip
-    if KIND != WIDE:
-        share = tl.cdiv(tl.cdiv(end - begin, KEYS), tl.num_programs(1)) * KEYS
-        begin += tl.program_id(1) * share
-        end = tl.minimum(end, begin + share)
     acc, top, total = _accumulate(
         acc, top, total, query, position, keys, values, table, begin, end, scale,
-        DIM, DIM_BLOCK, PAGE, KEYS, WINDOW, KIND != SHARED,
+        DIM, DIM_BLOCK, PAGE, BLOCK_LINES, KEYS, WINDOW, KIND != SHARED,
     )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)  # a split can be empty
@@ -120,23 +122,25 @@ def _attend(
 def _merge_parts(
     parts: tl.tensor, part_lse: tl.tensor, out: tl.tensor, tiles: tl.tensor,
     splits: int, all_parts: int,
-    HEADS: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, PART_BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, PART_BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A narrow tile's own parts come first, and then any of its shared prefix."""
     tile = tiles + tl.program_id(0) * 3
     first, count = tl.load(tile), tl.load(tile + 1).to(tl.int32)
     used = tl.where(tl.load(tile + 2) > 0, all_parts, splits)
     await_inputs(CHAINED)
-    index, column = tl.arange(0, PART_BLOCK), tl.arange(0, DIM_BLOCK)
+    head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None, None]
+    index, column = tl.arange(0, PART_BLOCK)[None, :, None], tl.arange(0, DIM_BLOCK)[None, None, :]
+    live = (head < HEADS) & (index < used)
     for token in range(count * (used > 1)):
-        line = (first + token) * HEADS + tl.program_id(1)
-        lse = tl.load(part_lse + line * all_parts + index, index < used, -float("inf"))
-        at = (line * all_parts + index)[:, None] * DIM + column[None, :]
-        part = tl.load(parts + at, (index < used)[:, None] & (column < DIM)[None, :], 0.0)
-        weights = tl.exp2(lse - tl.max(lse))
-        merged = tl.sum(part * weights[:, None], 0) / tl.sum(weights)
-        tl.store(out + line * DIM + column, merged, column < DIM)
+        line = (first + token) * HEADS + head
+        lse = tl.load(part_lse + line * all_parts + index, live, 2 * LOWEST)
+        at = (line * all_parts + index) * DIM + column
+        part = tl.load(parts + at, live & (column < DIM), 0.0)
+        weights = tl.exp2(lse - tl.max(lse, 1, keep_dims=True))
+        merged = tl.sum(part * weights, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
+        tl.store(out + line * DIM + column, merged, (head < HEADS) & (column < DIM))
 
 
 @dataclass(frozen=True)
@@ -145,29 +149,44 @@ class Shape:
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
+
+
+class Shapes(NamedTuple):
+    """The programs for each kind of tile."""
+
+    narrow: Shape
+    crowded: Shape
+    """For narrow tiles, where there are enough to fill the device many times."""
+    wide: Shape
+    shared: Shape
+
+
+_CROWD = 1400  # programs
 
 
 @remember
 def shapes(
     device: torch.device, itemsize: int, head_dim: int, group: int, invariant: bool
-) -> tuple[Shape, Shape]:
-    """The narrow and the wide program. Tuned on an H100, and shrunk to fit other cases."""
+) -> Shapes:
+    """Tuned on an H100, and shrunk to fit other cases."""
     rows = max(16, triton.next_power_of_2(group))
     roomy = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    if itemsize == 4 or head_dim > 128:
-        narrow, wide = Shape(rows, 32, 4, 2), Shape(max(rows, 32), 32, 4, 2)
-    elif invariant or not roomy:
-        narrow, wide = Shape(rows, 64, 4, 2), Shape(max(rows, 64), 64, 4, 2)
-    else:
-        narrow, wide = Shape(rows, 128, 4, 2), Shape(max(rows, 128), 64, 8, 5)
-    return wide if invariant else narrow, wide
+    block = 32 if itemsize == 4 or head_dim > 128 else 64
+    if block == 32 or invariant or not roomy or torch.version.hip:
+        wide = Shape(max(rows, block), block, 4, 2)
+        narrow = wide if invariant else Shape(rows, block, 4, 2)
+        return Shapes(narrow, narrow, wide, wide)
+    wide = Shape(max(rows, 128), 64, 8, 3, registers=128)  # so that two fit a multiprocessor
+    shared = Shape(wide.rows, 64, 8, 5)
+    return Shapes(Shape(rows, 128, 4, 2), Shape(rows, 64, 4, 3), wide, shared)
 
 
 def tiler(
     cache: Tensor, group: int, max_requests: int, max_decode_tokens: int, invariant: bool = False
 ) -> Tiler:
-    _, kv_heads, _, head_dim = cache.shape
-    narrow, wide = shapes(cache.device, cache.element_size(), head_dim, group, invariant)
+    kv_heads, head_dim = cache.shape[1], cache.shape[-1]
+    narrow, _, wide, _ = shapes(cache.device, cache.element_size(), head_dim, group, invariant)
     on_gpu = cache.is_cuda  # or else under Triton's interpreter
     units = torch.cuda.get_device_properties(cache.device).multi_processor_count if on_gpu else 4
     fill = 0 if invariant else max(1, 2 * units // kv_heads)
@@ -185,34 +204,39 @@ def attend(
     """With `invariant`, one program serves every tile, and takes a row's keys in fixed steps."""
     tiles = batch.tiles
     assert tiles is not None
+    if scale <= 0:  # the kernel scales a row's greatest score, and takes it to stay the greatest
+        query, scale = query * scale, 1.0
     tokens, heads, dim = query.shape
-    _, kv_heads, cache_tokens, _ = cache.shape
+    kv_heads, strides = cache.shape[1], line_strides(cache, batch.block_size)
     group, dim_block = heads // kv_heads, max(16, 1 << (dim - 1).bit_length())
-    narrow, wide = shapes(cache.device, cache.element_size(), dim, group, invariant)
+    programs = shapes(cache.device, cache.element_size(), dim, group, invariant)
     all_parts = tiles.splits + (tiles.shared_splits if len(tiles.shared) and not window else 0)
     out = query.new_empty(query.shape)
     lines = tokens * heads * all_parts if all_parts > 1 else 1
     parts, part_lse = (query.new_empty(n, dtype=torch.float32) for n in (lines * dim, lines))
 
-    def launch(kind: tl.constexpr, work: Tensor, splits: int, first_part: int = 0) -> None:
-        shape = narrow if kind is NARROW else wide
+    def launch(kind: tl.constexpr, shape: Shape, work: Tensor, splits: int, first: int = 0) -> None:
+        limit = {"maxnreg": shape.registers} if shape.registers else {}
         _attend[(len(work) * kv_heads, splits)](
             query, cache, out, parts, part_lse, work, batch.slots, batch.positions,
-            batch.block_table, query.stride(0), cache_tokens, batch.block_table.stride(0),
-            first_part, all_parts, scale * math.log2(math.e),
+            batch.block_table, query.stride(0), batch.block_table.stride(0),
+            first, all_parts, scale * math.log2(math.e), *strides,
             kv_heads, group, dim, dim_block, batch.block_size, window or 0, kind,
             shape.rows, shape.keys,
-            num_warps=shape.warps, num_stages=shape.stages, **chained(cache.device),
+            num_warps=shape.warps, num_stages=shape.stages, **limit, **chained(cache.device),
         )  # fmt: skip
 
     if all_parts > tiles.splits:
-        launch(SHARED, tiles.shared, tiles.shared_splits, tiles.splits)
+        launch(SHARED, programs.shared, tiles.shared, tiles.shared_splits, tiles.splits)
     if len(tiles.wide):
-        launch(NARROW if invariant else WIDE, tiles.wide, 1)
-    launch(NARROW, tiles.narrow, tiles.splits)
-    if all_parts > 1:
-        _merge_parts[(len(tiles.narrow), heads)](
+        launch(NARROW if invariant else WIDE, programs.wide, tiles.wide, 1)
+    if len(tiles.narrow):
+        shape = programs.crowded if len(tiles.narrow) * kv_heads >= _CROWD else programs.narrow
+        launch(NARROW, shape, tiles.narrow, tiles.splits)
+    if len(tiles.narrow) and all_parts > 1:
+        head_block, part_block = (4, 8) if all_parts <= 8 else (1, 2 * MAX_SPLITS)
+        _merge_parts[(len(tiles.narrow), -(-heads // head_block))](
             parts, part_lse, out, tiles.narrow, tiles.splits, all_parts,
-            heads, dim, dim_block, 2 * MAX_SPLITS, num_warps=2, **chained(cache.device),
+            heads, dim, dim_block, head_block, part_block, **chained(cache.device),
         )  # fmt: skip
     return out

@@ -1,10 +1,10 @@
 """Programmatic dependent launch: a kernel starts while the one before it still runs.
 
-Until it calls `await_inputs`, a kernel may read only what no kernel of the step writes, and may
-write nothing. Every program must make that call, or later kernels could pass earlier ones.
+Until it calls `await_inputs`, a kernel may read only weights and the batch, which are settled
+before the model starts, and may write nothing. Every program must make that call, or later kernels
+could pass earlier ones.
 """
 
-import os
 from functools import cache
 from typing import Any
 
@@ -12,8 +12,6 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-
-MODE = [int(os.environ.get("CHAIN", 1))]
 
 
 @cache
@@ -24,17 +22,14 @@ def is_hopper_or_later(device: torch.device) -> bool:
 
 def chained(device: torch.device) -> dict[str, Any]:
     """The launch options of a kernel that calls `await_inputs(CHAINED)`."""
-    if is_hopper_or_later(device) and MODE[0]:
-        return {"CHAINED": MODE[0], "launch_pdl": True}
+    if is_hopper_or_later(device):
+        return {"CHAINED": True, "launch_pdl": True}
     return {"CHAINED": False}
 
 
 @triton.jit
 def await_inputs(CHAINED: tl.constexpr) -> None:
-    if CHAINED == 2:
-        gdc_launch_dependents()
-        gdc_wait()
-    elif CHAINED:
+    if CHAINED:
         gdc_wait()
         gdc_launch_dependents()
 

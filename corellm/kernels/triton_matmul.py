@@ -1,19 +1,19 @@
 """Matrix products in Triton, with the norm before them and the gate or residual after them.
 
 With few rows, a product is bound by reading its weight and by its launch. These start to read
-while the kernel before them still runs. A norm's scale is applied last, so it needs no pass of its
-own. Each output is one sum over the inputs, in order.
+while the kernel before them still runs. For one row, a norm's scale is applied last, so that it
+needs no pass of its own.
 """
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from corellm.kernels.reference import Gain
+from corellm.kernels.triton_blocks import Blocks
 from corellm.kernels.triton_chain import await_inputs, chained, prefetch
+
+_AHEAD = 2**22  # bytes of a weight to fetch before the input is ready; more delays the input
 
 
 @triton.jit
@@ -57,11 +57,11 @@ def _finish(
     tl.store(at, y, live)
 
 
-@triton.jit(do_not_specialize=["rows", "ahead"])
+@triton.jit(do_not_specialize=["ahead"])
 def _one_row(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, gain: tl.tensor, out: tl.tensor, eps: float,
-    rows: int, outputs: int, inputs: int, ahead: int,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    outputs: int, inputs: int, ahead: int, gain: tl.tensor, eps: float,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     GATED: tl.constexpr, ADDS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     block, k = tl.program_id(0), tl.arange(0, DEPTH)[None, :]
@@ -91,11 +91,12 @@ def _one_row(
 
 @triton.jit(do_not_specialize=["rows", "ahead"])
 def _many_rows(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, gain: tl.tensor, out: tl.tensor, eps: float,
-    rows: int, outputs: int, inputs: int, ahead: int,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    outputs: int, inputs: int, ahead: int, rows: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr,
     GATED: tl.constexpr, ADDS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each output is one sum over the inputs, in order."""
     bands = tl.cdiv(rows, ROWS)
     blocks, program = tl.num_programs(0) // bands, tl.program_id(0)
     band, block = tl.swizzle2d(program // blocks, program % blocks, bands, blocks, 8)
@@ -106,33 +107,13 @@ def _many_rows(
     weights = weight + own.to(tl.int64)[None, :] * inputs + k[:, None]
     values = x + row.to(tl.int64) * inputs + k[None, :]
     await_inputs(CHAINED)
-    acc, squares = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, DEPTH], tl.float32)
+    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, inputs, DEPTH):
         inside = tl.full([DEPTH], True, tl.int1) if EVEN else first + k < inputs
         value = tl.load(values + first, (row < rows) & inside[None, :], 0.0)
         w = tl.load(weights + first, inside[:, None], 0.0)
-        if gain is not None:
-            wide = value.to(tl.float32)
-            squares += wide * wide
-            value *= tl.load(gain + first + k, inside, 0.0)[None, :]
         acc = tl.dot(value, w, acc, input_precision="ieee")
-    if gain is not None:
-        acc *= tl.rsqrt(tl.sum(squares, 1) / inputs + eps)[:, None]
     _finish(acc, bias, out, row, rows, block, outputs, ROWS, COLUMNS, GATED, ADDS)
-
-
-class Blocks(NamedTuple):
-    """The work of one program."""
-
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    normalizes: bool = False
-    """Whether it should take on the norm, which every program then repeats."""
-    ahead: int = 0
-    """Bytes of the whole weight to fetch before the input is ready."""
 
 
 def product(
@@ -145,33 +126,19 @@ def product(
     gated: bool = False,
     adds: bool = False,
 ) -> Tensor:
-    """Write `silu_gate(rms_norm(x) @ weight.T + bias)` to `out`, or add it. All are contiguous."""
+    """Write `silu_gate(rms_norm(x) @ weight.T + bias)` to `out`, or add it.
+
+    All are contiguous. Only one row may have a `norm`.
+    """
     (rows, outputs), (columns, inputs), size = out.shape, weight.shape, weight.element_size()
-    gain, eps = norm or (None, 0.0)
     is_aligned = (inputs * size | weight.data_ptr()) % 16 == 0
-    ahead = min(inputs * size, blocks.ahead // columns // 16 * 16) * is_aligned
-    programs = -(-rows // blocks.rows) * -(-columns // blocks.columns)
-    (_one_row if blocks.rows == 1 else _many_rows)[(programs,)](
-        x, weight, bias, gain, out, eps, rows, outputs, inputs, ahead,
-        *blocks[:3], inputs % blocks.depth == 0, gated, adds,
-        num_warps=blocks.warps, num_stages=blocks.stages, **chained(x.device),
-    )  # fmt: skip
+    ahead = min(inputs * size, _AHEAD // columns // 16 * 16) * is_aligned
+    grid = (-(-rows // blocks.rows) * -(-columns // blocks.columns),)
+    common = x, weight, bias, out, outputs, inputs, ahead
+    launch = {"num_warps": blocks.warps, "num_stages": blocks.stages, **chained(x.device)}
+    if blocks.rows == 1:
+        _one_row[grid](*common, *norm or (None, 0.0), *blocks[1:3], gated, adds, **launch)
+    else:
+        even = inputs % blocks.depth == 0
+        _many_rows[grid](*common, rows, *blocks[:3], even, gated, adds, **launch)
     return out
-
-
-def fastest_blocks(rows: int, weight: Tensor) -> Blocks | None:
-    """None where cuBLAS is faster. Tuned on an H100."""
-    outputs = len(weight)
-    if rows == 1:
-        return Blocks(1, 4, 1024, 4, 1, True, 2**23)
-    if weight.dtype == torch.float32 or rows > 32:
-        return None
-    columns = 32 if outputs >= 4096 else 16
-    return Blocks(16 if rows <= 16 else 32, columns, 256, 4, 4, False, 2**23)
-
-
-def invariant_blocks(rows: int, weight: Tensor) -> Blocks:
-    """Blocks that all use one matrix instruction, so that a row's result is the same in each."""
-    if weight.dtype == torch.float32:
-        return Blocks(32, 32, 32, 4, 2)
-    return Blocks(64, 32, 128, 4, 4, ahead=2**23) if rows <= 128 else Blocks(128, 128, 64, 8, 3)

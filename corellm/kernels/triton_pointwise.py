@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from corellm.kernels.batch import Batch
-from corellm.kernels.reference import HeadNorms
+from corellm.kernels.reference import HeadNorms, by_block
 from corellm.kernels.triton_chain import await_inputs, chained
 
 
@@ -16,10 +16,10 @@ def _rms_norm(
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
+    gain = tl.load(weight + column, column < WIDTH).to(tl.float32)
     await_inputs(CHAINED)
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
     row = tl.load(x + at, column < WIDTH, 0.0).to(tl.float32)
-    gain = tl.load(weight + column, column < WIDTH).to(tl.float32)
     tl.store(out + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain, column < WIDTH)
 
 
@@ -54,63 +54,64 @@ def silu_gate(x: Tensor) -> Tensor:
 
 
 @triton.jit(
-    do_not_specialize=["cache_tokens"],
+    do_not_specialize=["head_lines"],
     do_not_specialize_on_alignment=["positions", "cache_index"],
 )
 def _rotate_and_cache(
     qkv: tl.tensor, cache: tl.tensor, positions: tl.tensor, cache_index: tl.tensor,
-    rotary: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: float, cache_tokens: int,
+    rotary: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: float, head_lines: int,
+    BLOCK_LINES: tl.constexpr, PAGE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
     column = tl.arange(0, HALF_BLOCK)[None, :]
-    inside = column < HALF
-    live = (head < HEADS + 2 * KV_HEADS) & inside
-    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    live = (head < HEADS + 2 * KV_HEADS) & (column < HALF)
+    is_query, changes = head < HEADS, live & (head < HEADS + KV_HEADS)
+    place = tl.load(cache_index + token)
+    if query_norm is not None:
+        gains = tl.where(is_query, query_norm, key_norm) + column
+        low_gain, high_gain = tl.load(gains, changes, 1.0), tl.load(gains + HALF, changes, 1.0)
+    if rotary is not None:
+        angles = rotary + tl.load(positions + token) * 2 * HALF + column + head * 0
+        cos, sin = tl.load(angles, changes, 1.0), tl.load(angles + HALF, changes, 0.0)
+    await_inputs(CHAINED)
 
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + column
     low = tl.load(source, live, 0.0).to(tl.float32)
     high = tl.load(source + HALF, live, 0.0).to(tl.float32)
     if query_norm is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
-        low_gain = tl.where(
-            is_query, tl.load(query_norm + column, inside), tl.load(key_norm + column, inside)
-        )
-        high_gain = tl.where(
-            is_query,
-            tl.load(query_norm + HALF + column, inside),
-            tl.load(key_norm + HALF + column, inside),
-        )
-        low = tl.where(is_value, low, low * scale * low_gain.to(tl.float32))
-        high = tl.where(is_value, high, high * scale * high_gain.to(tl.float32))
+        scale = tl.where(head < HEADS + KV_HEADS, scale, 1.0)
+        low, high = low * scale * low_gain.to(tl.float32), high * scale * high_gain.to(tl.float32)
     if rotary is not None:
-        angles = rotary + tl.load(positions + token) * 2 * HALF + column
-        cos = tl.where(is_value, 1.0, tl.load(angles, inside, 0.0))
-        sin = tl.where(is_value, 0.0, tl.load(angles + HALF, inside, 0.0))
         low, high = low * cos - high * sin, high * cos + low * sin
 
     tl.store(source, low, live & is_query)
     tl.store(source + HALF, high, live & is_query)
     # Value heads follow key heads, in the cache as in qkv.
-    line = (head - HEADS).to(tl.int64) * cache_tokens + tl.load(cache_index + token)
-    target = cache + line * 2 * HALF + column
+    line = place // PAGE * BLOCK_LINES + place % PAGE
+    target = cache + ((head - HEADS).to(tl.int64) * head_lines + line) * 2 * HALF + column
     tl.store(target, low, live & (head >= HEADS))
     tl.store(target + HALF, high, live & (head >= HEADS))
+
+
+def line_strides(cache: Tensor, block_size: int) -> list[int]:
+    """From one head and one block of a cache to the next, in units of the head size."""
+    return [stride // cache.shape[-1] for stride in by_block(cache, block_size).stride()[1:3]]
 
 
 def rotate_and_cache(
     qkv: Tensor, cache: Tensor, batch: Batch, rotary: Tensor | None, norms: HeadNorms | None
 ) -> Tensor:
     qkv = qkv.contiguous()
-    tokens, all_heads, head_dim = qkv.shape
-    _, kv_heads, cache_tokens, _ = cache.shape
+    (tokens, all_heads, head_dim), kv_heads = qkv.shape, cache.shape[1]
     heads, half = all_heads - 2 * kv_heads, head_dim // 2
     gains = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
-    _rotate_and_cache[(tokens, triton.cdiv(all_heads, 16))](
-        qkv, cache, batch.positions, batch.cache_index, rotary, *gains, cache_tokens,
-        heads, kv_heads, half, 16, triton.next_power_of_2(half), **chained(qkv.device),
+    _rotate_and_cache[(tokens, -(-all_heads // 16))](
+        qkv, cache, batch.positions, batch.cache_index, rotary, *gains,
+        *line_strides(cache, batch.block_size), batch.block_size,
+        heads, kv_heads, half, 16, 1 << (half - 1).bit_length(), **chained(qkv.device),
     )  # fmt: skip
     return qkv[:, :heads]

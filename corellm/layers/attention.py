@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from corellm.errors import ModelLoadError
 from corellm.kernels.batch import Batch
-from corellm.kernels.reference import HeadNorms
+from corellm.kernels.reference import HeadNorms, by_block
 from corellm.layers.context import LayerContext
 from corellm.layers.linear import Norm, QKVLinear, RowLinear
 from corellm.layers.norm import RMSNorm
@@ -62,7 +62,7 @@ class Attention(nn.Module):
         if self._backend is None:
             out = self._kernels.attend(query, self._cache, batch, self._scale, self._window)
         else:
-            keys, values = self._cache.unflatten(2, (-1, batch.block_size)).permute(0, 2, 3, 1, 4)
+            keys, values = by_block(self._cache, batch.block_size).permute(0, 2, 3, 1, 4)
             out = self._backend.attend(query, keys, values, batch, self._scale, self._window or 0)
         return out.flatten(1)
 

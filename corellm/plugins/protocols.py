@@ -65,13 +65,14 @@ class RequestHandler:
     def on_admit(self, request: RequestView, state: Any) -> None:
         """It has a slot. This happens again after each preemption."""
 
-    def foresee(self, request: RequestView, state: Any) -> Sequence[int]:
+    def foresee(self, request: RequestView, state: Any) -> Sequence[int] | None:
         """The tokens that are likely to follow `request.token_ids`, to be run as drafts.
 
         This is asked before each step that has rows to spare, so it must be quick. The engine skips
-        those that a step in flight may produce. An exception fails this request alone.
+        those that a step in flight may produce. After a None, it asks again only when the request
+        needs a new block. An exception fails this request alone.
         """
-        return ()
+        return None
 
     def on_release(self, request: RequestView, state: Any) -> None:
         """It is about to lose its slot, because it ended or was preempted."""

@@ -104,8 +104,8 @@ class Tokenizer:
         if "ByteFallback" in self._decoders and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
             return bytes.fromhex(spelling[3:5])
         if "ByteLevel" in self._decoders:
-            literal = token in self._added or not all(c in _BYTE_OF for c in spelling)
-            return spelling.encode() if literal else bytes(_BYTE_OF[c] for c in spelling)
+            literal = token in self._added or not _BYTE_OF.keys() >= set(spelling)
+            return spelling.encode() if literal else bytes(map(_BYTE_OF.__getitem__, spelling))
         if not spelling:
             return b""
         # Other decoders treat a text's first token apart, so decode this one as the second.

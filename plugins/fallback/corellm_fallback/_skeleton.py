@@ -1,6 +1,7 @@
 """Builds transformers' model without its weights."""
 
 import copy
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,10 @@ def skeleton(config: Any) -> Any:
     for name, buffer in model.named_buffers():
         if buffer.isnan().any():
             raise Refusal(f"transformers does not initialize its buffer {name}")
+    for module in model.modules():
+        # Its decorator waits for the device to learn what `check_rotary` has made sure of.
+        if getattr(module, "rope_type", None) == "longrope":
+            module.forward = inspect.unwrap(type(module).forward).__get__(module)
     return model.requires_grad_(False).eval()
 
 

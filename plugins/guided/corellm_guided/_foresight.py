@@ -14,6 +14,7 @@ _MOST_COUNTED = 6
 _GUESSES_AVERAGED = 32
 _LONGEST_PAUSE = 250
 _LONGEST_REST = 7
+_TOKENS_PER_CALL = 16  # during a long pause: a block of the usual size
 
 
 class Foresight:
@@ -29,21 +30,25 @@ class Foresight:
         self._trust = _FIRST_TRUST
         """How many tokens of a guess come true, averaged over the latest ones."""
         self._pause = 1
-        """The calls from one guess to the next while trust is low. Poor guesses lengthen it."""
-        self._calls = 0
+        """The tokens from one guess to the next while trust is low. Poor guesses lengthen it."""
+        self._tokens = 0
 
-    def foresee(self, guide: Guide, tokens: list[int]) -> Sequence[int]:
-        if guide.guess and (rest := self._follow(guide, tokens)):
-            return rest if self._trust >= _ENOUGH_TRUST else ()
+    def foresee(self, guide: Guide, tokens: list[int]) -> Sequence[int] | None:
+        """None during a long pause, so that the engine asks only once for each block."""
+        rest = self._follow(guide, tokens) if guide.guess else ()
         trusted = self._trust >= _ENOUGH_TRUST
+        is_resting = not guide.may_guess or (not trusted and self._pause >= _TOKENS_PER_CALL)
+        nothing = None if is_resting else ()
         if not trusted:
-            self._calls += 1
-            if self._calls < self._pause:
-                return ()
-            self._calls = 0
-        if guide.may_guess and len(tokens) >= guide.rest_until and guide.phase is Phase.ANSWER:
-            guide.guess, guide.guessed_at = self._guess(guide, tokens), len(tokens)
-        return guide.guess if trusted else ()
+            self._tokens += _TOKENS_PER_CALL if is_resting else 1
+            if self._tokens < self._pause:
+                return nothing
+            self._tokens = 0
+        may_look = guide.may_guess and len(tokens) >= guide.rest_until
+        if not rest and may_look and guide.phase is Phase.ANSWER:
+            rest = guide.guess = self._guess(guide, tokens)
+            guide.guessed_at = len(tokens)
+        return rest if trusted and guide.may_guess else nothing
 
     def _follow(self, guide: Guide, tokens: list[int]) -> Sequence[int]:
         """What is left of the last guess. Once nothing is, or it was wrong, score it."""

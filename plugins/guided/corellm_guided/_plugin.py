@@ -60,7 +60,7 @@ class GuidedPlugin(RequestHandler, LogitsProcessor):
     def apply(self, logits: Tensor, rows: Sequence[Rows]) -> None:
         self.runtime.masker.apply(logits, rows)
 
-    def foresee(self, request: RequestView, state: Guide) -> Sequence[int]:
+    def foresee(self, request: RequestView, state: Guide) -> Sequence[int] | None:
         return self.runtime.foresight.foresee(state, request.token_ids)
 
     def on_close(self, request: RequestView, state: Guide) -> None:

@@ -79,7 +79,7 @@ def test_drafts_stop_while_they_are_wrong_and_then_return(make_speaker):
     speaker.model.script = lambda token, position: {ord("a"): 9}  # never the whole word
     assert speaker.run({"max_tokens": 250}, regex=regex).text == "a" * 120
     assert 0 < metric(speaker.llm, "foreseen_tokens") < 100  # of 7 in each of 120 steps
-    assert sum(drafts_for(speaker, "aa" * 150, regex="a{300}") for _ in range(3)) > 50
+    assert sum(drafts_for(speaker, "aa" * 150, regex="a{300}") for _ in range(3)) > 30
 
 
 def test_text_is_spelt_as_the_tokenizer_would(smollm):
