@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
@@ -17,12 +18,11 @@ _HISTORY_AT_ONCE = 2**21  # token ids; bounds the penalties' temporaries
 
 def _entries(rows: Sequence[Rows], tokens: Sequence[Sequence[int]], like: Tensor) -> Any:
     """An index for `tokens[i]` in every row of `rows[i]`."""
-    pairs = [
-        np.stack([np.full(len(ids), row), np.fromiter(ids, np.int64, len(ids))])
-        for one, ids in zip(rows, tokens, strict=True)
-        for row in range(one.first, one.first + one.count)
-    ]
-    return tuple(upload(np.concatenate(pairs, axis=1), like.device))
+    places = [row for one in rows for row in range(one.first, one.first + one.count)]
+    by_row = [ids for one, ids in zip(rows, tokens, strict=True) for _ in range(one.count)]
+    sizes = [len(ids) for ids in by_row]
+    ids = np.fromiter(chain.from_iterable(by_row), np.int64, sum(sizes))
+    return tuple(upload(np.stack([np.repeat(places, sizes), ids]), like.device))
 
 
 class LogitBias(LogitsProcessor):

@@ -56,7 +56,7 @@ def fastest(rows: int, weight: Tensor, gated: bool) -> Blocks | None:
     if rows <= 64:  # bound by reading the weight, so more of that is kept in flight
         blocks = next(filter(is_one_wave, _ASCENDING[:2]), _ASCENDING[2])
         return blocks._replace(stages=8) if blocks.columns == 32 else blocks
-    if rows <= 256 and is_small:
+    if rows <= (256 if gated else 128) and is_small:
         return next(filter(is_one_wave, _ASCENDING), None)
     if gated and rows >= 2048 and inputs <= 1024:  # the gate's pass would add a third
         return Blocks(128, 256, 64, 8, 4)
