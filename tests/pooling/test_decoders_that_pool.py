@@ -127,3 +127,22 @@ def test_rewards_for_each_token(cpu_llm, with_head, random_prompts):
     for prompt, result in zip(prompts, cpu_llm(folder, **TIGHT).reward(prompts), strict=True):
         expected = model(torch.tensor([prompt])).logits[0].detach()
         torch.testing.assert_close(result.outputs.data, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["lasttoken", "mean"])
+def test_embedding_on_a_gpu(cpu_llm, body, tmp_path, texts, mode):
+    expected = embedder(tmp_path, body[0], mode).encode(texts)
+    llm = cpu_llm(tmp_path, device="cuda", gpu_memory_utilization=0.05, **TIGHT)
+    np.testing.assert_allclose(vectors(llm.embed(texts)), expected, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_classifying_on_a_gpu_in_its_default_type(cpu_llm, with_head, texts):
+    folder, _ = with_head("qwen2", "AutoModelForSequenceClassification")
+    engines = (
+        cpu_llm(folder, device="cuda", dtype="auto", gpu_memory_utilization=0.05),
+        cpu_llm(folder),
+    )
+    found, expected = ([r.outputs.probs for r in llm.classify(texts)] for llm in engines)
+    np.testing.assert_allclose(found, expected, atol=0.02)
