@@ -72,7 +72,7 @@ class Compiler:
 
     def _find_or_start(self, constraint: Constraint) -> Future[Compiled]:
         with self._lock:
-            if (future := self._cache.get(constraint)) is not None:
+            if (future := self._cache.get(constraint)) is not None and not _is_spoilt(future):
                 self._cache.move_to_end(constraint)
                 self.counts["hits"] += 1
                 return future
@@ -85,6 +85,7 @@ class Compiler:
                 )
             self.counts["misses"] += 1
             future = self._cache[constraint] = Future()
+            self._cache.move_to_end(constraint)
         name = "corellm-guided-compile"
         threading.Thread(
             target=self._run, args=(constraint, future), name=name, daemon=True
@@ -128,6 +129,10 @@ class Compiler:
                     break
                 total -= size
                 del self._cache[key]
+
+
+def _is_spoilt(future: Future[Compiled]) -> bool:
+    return future.done() and not future.exception() and future.result().grammar.spoilt.is_set()
 
 
 def _refuse_empty(grammar: Grammar) -> None:

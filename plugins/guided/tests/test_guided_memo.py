@@ -1,14 +1,18 @@
 """Remembered masks are those that llguidance would compute."""
 
 import random
+import tracemalloc
 
 import pytest
+from llguidance import LLMatcher, LLParserLimits
 
 from corellm_guided import GuidedDecodingParams
+from corellm_guided._backends.llguidance import LLGuidance
 from corellm_guided._compiler import Compiler
 from corellm_guided._constraint import constraint_of
 from corellm_guided._memo import table
 from corellm_guided._options import Defaults
+from corellm_guided._schema.lowering import Spelt
 from corellm_guided._vocabulary import Vocabulary, allowed
 
 WORDS = [b'":', b'",', b'"}', b'","', b"},", b"1,", b"99", b"ab", b"  ", b"\\u00", b'\\"', b"[["]
@@ -75,6 +79,55 @@ def test_a_full_memory_starts_afresh(compile_json, monkeypatch):
     grammar = compile_json({"type": "array", "items": PAIR, "minItems": 9})
     walk_beside_llguidance(grammar, 5)
     assert grammar.compiled.table.memory.used < 25_000
+
+
+LONG_KEY = "k" * 3000
+COSTLY = {
+    "spaces": ({"type": "array"}, "[" + " " * 3000 + "[1]", "]"),
+    "key": ({"properties": {LONG_KEY: SHORT}}, f'{{"{LONG_KEY}":"ab', '"}'),
+    "alternatives": ({"pattern": "1[01]{60}c"}, f'"{3**150:b}', "1" * 61 + 'c"'),
+    "optional parts": ({"pattern": "^((a?){150}){150}$"}, '"aa', '"'),
+}
+
+
+@pytest.mark.parametrize("name", COSTLY)
+def test_states_take_about_the_memory_that_is_counted(compile_json, name):
+    schema, text, ending = COSTLY[name]
+    grammar = compile_json(schema, whitespace_pattern=r"\s*")
+    memo, plain, memory = grammar.backend, grammar.compiled.grammar, grammar.compiled.table.memory
+    ours, theirs, before = memo.start(grammar), plain.backend.start(plain), memory.used
+    tracemalloc.start()
+    try:
+        assert memo.accept_all(ours, list(text.encode()))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.5 * (memory.used - before) + 500_000
+    assert plain.backend.accept_all(theirs, list(text.encode()))
+    for byte in ending.encode():
+        assert allowed(memo.next_mask(ours)) == allowed(plain.backend.next_mask(theirs))
+        assert memo.accept(ours, byte)
+        assert plain.backend.accept(theirs, byte)
+    assert memo.remembers(ours)
+    assert memo.is_complete(ours)
+
+
+def test_a_lexer_that_gave_up_fails_no_later_request(speaker, monkeypatch):
+    def small(self, lark):
+        grammar = LLMatcher.grammar_from_lark(lark + '\n%llguidance {"no_forcing": true}')
+        limits = LLParserLimits(max_lexer_states=300)
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+
+    monkeypatch.setattr(LLGuidance, "_matcher", small)
+    schema = {"type": ["string", "null"], "maxLength": 987}
+    assert speaker.wants('"' + "a" * 150, json=schema).finish_reason == "error"
+    assert speaker.wants("null", json=schema).finish_reason == "stop"
+
+
+def test_threads_that_race_follow_a_pattern_with_one_automaton():
+    pattern = Spelt("^a$")
+    pattern.source = "^a$"
+    assert Spelt.automaton.func(pattern) is Spelt.automaton.func(pattern)
 
 
 def test_a_mask_from_before_a_rollback_is_not_given_again(compile_json, record):

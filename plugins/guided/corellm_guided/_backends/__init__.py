@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from threading import Event
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ class Grammar:
     """For JSON, the schema that its masks do enforce."""
     size: int = 0
     """Roughly its bytes of memory."""
+    spoilt: Event = field(default_factory=Event)
+    """Set once a failure has reached what all its matchers share. It must be compiled anew."""
 
 
 class Backend(ABC):

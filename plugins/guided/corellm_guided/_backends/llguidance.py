@@ -47,6 +47,7 @@ class _Tokens:
 @dataclass(slots=True)
 class _Matcher:
     native: LLMatcher
+    grammar: Grammar
     since_mask: int = 0
     """How many tokens it has taken since it last computed a mask."""
 
@@ -96,7 +97,7 @@ class LLGuidance(Backend):
 
     def start(self, grammar: Grammar) -> _Matcher:
         # Copies share their lexer, so each finds it warm, and threads take turns with it.
-        return _Matcher(grammar.compiled.deep_copy())
+        return _Matcher(grammar.compiled.deep_copy(), grammar)
 
     def accept(self, matcher: _Matcher, token: int) -> bool:
         count = matcher.native.try_consume_tokens([token])
@@ -133,7 +134,10 @@ class LLGuidance(Backend):
         )
 
     def failure(self, matcher: _Matcher) -> str:
-        return first_line(matcher.native.get_error())
+        error = first_line(matcher.native.get_error())
+        if error.startswith("lexer error"):
+            matcher.grammar.spoilt.set()
+        return error
 
 
 def _as_lark(grammar: GrammarText) -> str:

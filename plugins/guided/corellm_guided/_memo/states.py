@@ -95,6 +95,8 @@ class Between:
     def after(self, byte: bytes) -> State:
         frame = self.frame
         if byte in _SPACES:
+            if len(self.spaces) > _MAX_TEXT:
+                return Opaque(frame.parent or frame, depth=1)
             space = b" " if frame.document.spaces_alike else byte
             return Between(frame, self.last, self.spaces + space)
         if byte in b"]}":
@@ -115,8 +117,8 @@ class Key:
 
     def after(self, byte: bytes) -> State:
         frame, text = self.frame, self.text + byte
-        if byte == b"\\":
-            return Opaque(frame.parent or frame, depth=1, quoted=True, escaped=True)
+        if byte == b"\\" or len(text) > _MAX_TEXT:
+            return Opaque(frame.parent or frame, depth=1, quoted=True).after(byte)
         closed = frame.node.get("additionalProperties") is False
         if byte == b'"':
             is_listed = closed or self.text in frame.listed()

@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 import weakref
 
-from corellm_guided._memo.states import Opaque, State
+from corellm_guided._memo.states import Opaque, State, String
 
 MAX_BYTES = 128 * 2**20
-_NODE_BYTES, _EDGE_BYTES = 800, 40
+_NODE_BYTES, _EDGE_BYTES, _ALTERNATIVE_BYTES = 800, 40, 240
 
 
 class Node(dict[int, "Node"]):
@@ -40,7 +40,8 @@ class Table:
     def node(self, state: State) -> Node:
         node = self._nodes.get(state)
         if node is None:
-            self.memory.spend(_NODE_BYTES)
+            alternatives = len(state.progress or ()) if isinstance(state, String) else 0
+            self.memory.spend(_NODE_BYTES + alternatives * _ALTERNATIVE_BYTES)
             node = self._nodes[state] = Node(self, state)
         return node
 

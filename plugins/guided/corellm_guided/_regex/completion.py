@@ -1,5 +1,6 @@
 """The shortest way to finish a text so that it matches a regex."""
 
+import math
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -8,7 +9,6 @@ from corellm_guided._regex.reading import read
 from corellm_guided._regex.tree import Alt, Chars, Repeat, Seq, Tree, lengths
 
 _PREFERRED = "a0A1"
-_MAX_MOVES = 4096
 _Work = tuple[int, int, Any] | None
 """What is left to match: a node's id, how many of its parts are done, and the work behind it."""
 Progress = frozenset[_Work]
@@ -17,6 +17,9 @@ Progress = frozenset[_Work]
 
 class Completer:
     """An automaton that is built as it is run, since a long string is asked about at each token."""
+
+    _max_moves: int = 4096
+    _max_work: float = math.inf
 
     def __init__(self, tree: Tree) -> None:
         self.shortest = lengths(tree)[0]
@@ -36,7 +39,7 @@ class Completer:
     def move(self, state: Progress, char: str) -> Progress:
         if (known := self._moves.get((state, char))) is not None:
             return known
-        if len(self._moves) >= _MAX_MOVES:
+        if len(self._moves) >= self._max_moves:
             self._moves = {}
         waiting = [(self._nodes[work[0]], work[2]) for work in state if work is not None]
         following = self._state(rest for c, rest in waiting if isinstance(c, Chars) and char in c)
@@ -54,6 +57,8 @@ class Completer:
             if (work := stack.pop()) in seen:
                 continue
             seen.add(work)
+            if len(seen) > self._max_work:
+                return frozenset()
             if work is None or isinstance(self._nodes[work[0]], Chars):
                 ready.add(work)
                 continue
@@ -94,6 +99,12 @@ class Completer:
         if id(node) not in self._examples:
             self._examples[id(node)] = self._example(node)
         return self._examples[id(node)]
+
+
+class Follower(Completer):
+    """Gives up where a regex has too many ways to go on. Its progress is then empty too."""
+
+    _max_moves, _max_work = 512, 1024
 
 
 @lru_cache(maxsize=256)

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from corellm_guided._regex import tree
-from corellm_guided._regex.completion import Completer, completer
+from corellm_guided._regex.completion import Follower
 from corellm_guided._regex.reading import read
 from corellm_guided._schema import rewrites
 from corellm_guided._schema.document import AT, TYPES, Gap, Node, Schema
@@ -74,8 +74,9 @@ class Spelt(str):
     source: str
 
     @cached_property
-    def automaton(self) -> Completer:
-        return completer(self.source)
+    def automaton(self) -> Follower:
+        made = Follower(read(self.source, search=True).tree)
+        return vars(self).setdefault("_first", made)  # threads that race must get the same one
 
 
 @lru_cache(maxsize=1024)
