@@ -174,6 +174,13 @@ def test_attention(dtype, requests, heads, kv_heads, dim, block_size, window):
         assert_close(tuned.attend(query, cache, batch, 0.2, window), expected)
 
 
+def test_a_shared_prefix_ends_within_its_requests_whatever_the_bound_on_their_starts():
+    table = np.zeros((80, 40), np.int32)
+    table[:, :9], table[:, 9] = np.arange(1, 10), np.arange(10, 90)
+    prefixes = SharedPrefixes(table, 16, np.arange(80))
+    assert prefixes.find(np.ones(80, bool), np.full(80, 2**31)) == [(0, 80, 128)]
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 32), (4, 2, 24)])
 def test_bidirectional_attention(dtype, heads, kv_heads, dim):

@@ -120,6 +120,28 @@ def test_foreseen_tokens_change_nothing_but_the_steps(
     assert metric(llm, "num_preemptions") > 0
 
 
+def test_foreseen_tokens_are_kept_from_other_plugins_and_from_new_requests(cpu_llm):
+    counts = []
+
+    class Watcher(LogitsProcessor):
+        def wants(self, request):
+            return request.params.seed == 1
+
+        def apply_one(self, logits, rows):
+            counts.append(rows.count)
+
+    watching = plugin(logits_processor=lambda _: Watcher())
+    watching.name = "watcher"
+    plugins = [plugin(request_handler=lambda _: Seer()), watching]
+    tight = {"block_size": 2, "num_gpu_blocks_override": 9, "async_scheduling": True}
+    params = [tagged([5] * 12, temperature=1, seed=seed, max_tokens=12) for seed in range(8)]
+    crowded = cpu_llm(plugins=plugins, max_num_seqs=3, **tight)
+    found, expected = (llm.generate([[9]] * 8, params) for llm in (crowded, cpu_llm()))
+    assert [r["token_ids"] for r in found] == [r["token_ids"] for r in expected]
+    assert set(counts) == {1}
+    assert metric(crowded, "foreseen_tokens") > 0
+
+
 class Plain(AttentionBackend):
     def attend(self, query, keys, values, batch, scale, window):
         out, (bounds, lengths, table) = torch.zeros_like(query), batch.sequences

@@ -59,6 +59,8 @@ class Engine:
         try:
             self.handlers.prepare(request)
             self.sampler.prepare(request)
+            foreign = self.sampler.foreign_processors(request)
+            request.foreseeable = self.handlers.may_foresee(request, foreign)
         except BaseException:
             self.discard(request)
             raise

@@ -1,5 +1,6 @@
 """Calls each plugin's request handler, for the requests that it has claimed."""
 
+from collections.abc import Iterable
 from hashlib import sha256
 
 from corellm.core.request import Request
@@ -23,7 +24,6 @@ class Handlers:
                 prepared = handler.prepare(request)
             if prepared is not None:
                 request.states[name] = prepared.state
-                request.foreseeable |= name in self._foreseers
                 if prepared.cache_key:
                     keys.append(name.encode() + b"\0" + prepared.cache_key)
         request.cache_key = b"".join(sha256(key).digest() for key in keys)
@@ -42,6 +42,11 @@ class Handlers:
         for name, state in request.states.items():
             with blame(name):
                 self.by_plugin[name].on_admit(request, state)
+
+    def may_foresee(self, request: Request, other_processors: Iterable[str]) -> bool:
+        """Not where code that nobody asked to expect drafts would see their rows."""
+        names = self._foreseers.keys() & request.states.keys()
+        return bool(names) and names.issuperset(other_processors)
 
     def foresee(self, request: Request) -> list[int] | None:
         """The first guess that a handler makes, or None if none wants to be asked soon."""

@@ -140,7 +140,7 @@ class Runner:
                         continue
                     idle = executor.rehearse(self.settings.max_sampled_rows, mixed=False)
                     # Largest first, so that the allocator can cut every later size from these.
-                    for rows in (len(idle.slots), 1):
+                    for rows in (len(idle.slots), 128, 64, 32, 16, 1):
                         executor.logits(idle.hidden[:rows], idle.slots[:rows])
 
     def run(self, work: Work) -> Pass:

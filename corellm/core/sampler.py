@@ -65,6 +65,7 @@ class Sampler:
             "corellm.banned": processors.BannedTokens(),
             **plugins,
         }
+        self._foreign = {"corellm.functions", *plugins}
         unknown = np.array(unknown_ids, np.int64)
         in_tail = unknown == np.arange(self._vocab_size - len(unknown), self._vocab_size)
         self._known = self._vocab_size - int(in_tail.sum())
@@ -75,6 +76,10 @@ class Sampler:
             with blame(name, ValueError):
                 if processor.wants(request):
                     request.processors.append(name)
+
+    def foreign_processors(self, request: Request) -> list[str]:
+        """Those of a request's processors that run a plugin's or the user's code."""
+        return [name for name in request.processors if name in self._foreign]
 
     def admit(self, request: Request) -> None:
         params = request.params

@@ -109,7 +109,9 @@ class Scheduler:
             start = min(start, last)
             room = min(last + 1 - start, draw.budget)
             count = samples = min(1 + request.num_drafts, room)
-            if request.foreseeable and (foreseen := self._foresee(request, room - 1, draw)):
+            # More blocks for drafts could preempt a request in the step that admits it.
+            may_ask = request.foreseeable and request not in draw.admitted[-1:]
+            if may_ask and (foreseen := self._foresee(request, room - 1, draw)):
                 count = samples = 1 + len(foreseen)
 
         reach = min(start + count + self._limits.lookahead, last + 1)

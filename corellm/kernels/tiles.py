@@ -124,10 +124,14 @@ class SharedPrefixes:
             if end - begin < _MIN_SHARERS:
                 continue
             # Requests with a block in common have the same tokens up to it, so a few columns tell.
-            whole = starts[begin:end].min() // self.block_size * self.block_size
-            ends = np.arange(SHARED_KEYS_MULTIPLE - 1, whole, SHARED_KEYS_MULTIPLE)
+            blocks = min(starts[begin:end].min() // self.block_size, self.block_table.shape[1])
+            ends = np.arange(
+                SHARED_KEYS_MULTIPLE - 1, blocks * self.block_size, SHARED_KEYS_MULTIPLE
+            )
             tables = self.block_table[self.slots[begin:end, None], ends // self.block_size]
-            keys = int((tables == tables[0]).all(axis=0).cumprod().sum()) * SHARED_KEYS_MULTIPLE
+            # A start is only a bound, so columns may lie past the end, and hold the null block.
+            alike = (tables == tables[0]).all(axis=0) & (tables[0] > 0)
+            keys = int(alike.cumprod().sum()) * SHARED_KEYS_MULTIPLE
             if keys * (end - begin - 1) >= _MIN_KEYS_SAVED:
                 runs.append((begin, end, keys))
         return runs

@@ -70,7 +70,8 @@ class RequestHandler:
 
         This is asked before each step that has rows to spare, so it must be quick. The engine skips
         those that a step in flight may produce. After a None, it asks again only when the request
-        needs a new block. An exception fails this request alone.
+        needs a new block. A request whose logits another plugin or a user's function changes is not
+        asked about. An exception fails this request alone.
         """
         return None
 
