@@ -33,7 +33,9 @@ FIRST_TOKEN = {
 def serve(engine: str, model: str) -> None:
     """Run the rounds that standard input names."""
     library = importlib.import_module(engine)
-    llm = library.LLM(model=model, max_model_len=4096, kv_cache_memory_bytes=2**30)
+    llm = library.LLM(
+        model=model, dtype="bfloat16", max_model_len=4096, kv_cache_memory_bytes=2**30
+    )
     llm.generate(["Hello"], library.SamplingParams(max_tokens=1), use_tqdm=False)
     print(MARK, time.perf_counter() - workloads.STARTED, flush=True)
     for line in sys.stdin:
