@@ -1,6 +1,7 @@
 """Each protocol of the plugin contract, through a small plugin."""
 
 import hashlib
+import random
 from types import SimpleNamespace
 
 import numpy as np
@@ -120,7 +121,7 @@ def test_foreseen_tokens_change_nothing_but_the_steps(
     assert metric(llm, "num_preemptions") > 0
 
 
-def test_foreseen_tokens_are_kept_from_other_plugins_and_from_new_requests(cpu_llm):
+def test_foreseen_tokens_are_kept_from_other_plugins(cpu_llm):
     counts = []
 
     class Watcher(LogitsProcessor):
@@ -140,6 +141,22 @@ def test_foreseen_tokens_are_kept_from_other_plugins_and_from_new_requests(cpu_l
     assert [r["token_ids"] for r in found] == [r["token_ids"] for r in expected]
     assert set(counts) == {1}
     assert metric(crowded, "foreseen_tokens") > 0
+
+
+def test_foreseen_tokens_never_preempt_a_request_as_it_is_admitted(cpu_llm, random_prompts):
+    tight = {"block_size": 4, "num_gpu_blocks_override": 8, "max_num_seqs": 3}
+    llm = cpu_llm(
+        plugins=[plugin(request_handler=lambda _: Seer())], async_scheduling=True, **tight
+    )
+    engine, admitted = llm._host.engine, []
+    engine.on_admit = lambda ids: admitted.extend(engine.scheduler.running.get(id) for id in ids)
+    for seed in range(12):
+        draw = random.Random(seed)
+        prompts = random_prompts(*draw.choices([1, 1, 5, 9], k=6), seed=seed)
+        llm.generate(prompts, [tagged([5] * 30, max_tokens=draw.randrange(5, 18)) for _ in prompts])
+    assert None not in admitted
+    assert metric(llm, "foreseen_tokens") > 0
+    assert metric(llm, "num_preemptions") > 0
 
 
 class Plain(AttentionBackend):
