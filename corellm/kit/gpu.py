@@ -5,7 +5,8 @@ calls `await_inputs(CHAINED)`, it may read only weights and the batch, and may w
 Weights that the kernel before it produced count as inputs. Every program must make that call.
 """
 
+from corellm.kernels.gpu import Gpu, describe
 from corellm.kernels.triton_chain import await_inputs, chained, prefetch
 from corellm.kernels.triton_matmul import finish_product, weight_rows
 
-__all__ = ["await_inputs", "chained", "finish_product", "prefetch", "weight_rows"]
+__all__ = ["Gpu", "await_inputs", "chained", "describe", "finish_product", "prefetch", "weight_rows"]

@@ -39,7 +39,8 @@ def corellm_input_processor(
     if config.model_type not in _ARCHITECTURES:
         return None
     config.language_model_only = options.is_text_only(config) or tokenizer is None
-    if tokenizer is None:
+    has_processor = any(folder.glob("*processor_config.json"))
+    if tokenizer is None or (config.language_model_only and not has_processor):
         return None
     try:
         from corellm_multimodal._processor import Processor

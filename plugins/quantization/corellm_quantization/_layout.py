@@ -4,9 +4,11 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 SMALLEST_GROUP = 16
+SPAN = 64  # the inputs whose nibbles `spread_nibbles` mixes
 
 
 class Code(IntEnum):
@@ -36,11 +38,14 @@ class Packed:
     code: Code
     group: int
     codes: Tensor
-    """uint8 [outputs, inputs / code.per_byte]. Of a byte's two inputs, the first is the low one."""
+    """uint8 [outputs, inputs / code.per_byte]. Of a byte's two inputs, the first is the low one.
+
+    For a GPU, nibbles are int16 words from `spread_nibbles`.
+    """
     scales: Tensor
     """[outputs, groups]: float32, or uint8 that picks a value of `scale_table`."""
     zeros: Tensor | None = None
-    """int8 [outputs, groups], for integer codes."""
+    """int8 [outputs, groups], for integer codes. For a GPU they are float32."""
     table: Tensor | None = None
     """float32 [16], for Code.TABLE4."""
     scale_table: Tensor | None = None
@@ -50,7 +55,7 @@ class Packed:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.codes), self.codes.shape[1] * self.code.per_byte
+        return len(self.codes), self.scales.shape[1] * self.group
 
     def take(self, rows: slice) -> "Packed":
         """Some of the outputs, in the same memory."""
@@ -64,9 +69,9 @@ class Packed:
         elif self.code == Code.INT8:
             values = self.codes.view(torch.int8).float()
         elif self.table is None:
-            values = split_nibbles(self.codes).float() - 8 * (self.zeros is None)
+            values = self._nibbles().float() - 8 * (self.zeros is None)
         else:
-            values = self.table[split_nibbles(self.codes).int()]
+            values = self.table[self._nibbles().int()]
         values = values.unflatten(1, (-1, self.group))
         if self.zeros is not None:
             values -= self.zeros[:, :, None]
@@ -74,6 +79,12 @@ class Packed:
         if self.scale_table is not None and self.factors is not None:
             scales = self.scale_table[scales.int()] * self.factors[:, None]
         return values.mul_(scales[:, :, None]).flatten(1)
+
+    def _nibbles(self) -> Tensor:
+        nibbles = split_nibbles(self.codes.view(torch.uint8))
+        if self.codes.dtype == torch.uint8:
+            return nibbles
+        return nibbles.unflatten(1, (-1, SPAN // 4, 4)).mT.flatten(1)[:, : self.shape[1]]
 
 
 def split_nibbles(pairs: Tensor) -> Tensor:
@@ -83,3 +94,13 @@ def split_nibbles(pairs: Tensor) -> Tensor:
 
 def join_nibbles(nibbles: Tensor) -> Tensor:
     return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+
+
+def spread_nibbles(pairs: Tensor) -> Tensor:
+    """uint8 [rows, n] to int16 words, where nibble j of a span's word i is its input 16 * j + i.
+
+    One mask then takes two neighbouring inputs from two neighbouring words, which is the pair that
+    a GPU's matrix instruction wants in one register. Rows are padded to whole spans.
+    """
+    nibbles = split_nibbles(F.pad(pairs, (0, -pairs.shape[1] % (SPAN // 2))))
+    return join_nibbles(nibbles.unflatten(1, (-1, 4, SPAN // 4)).mT.flatten(1)).view(torch.int16)

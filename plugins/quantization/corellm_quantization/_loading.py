@@ -10,7 +10,7 @@ from torch import Tensor
 from corellm.errors import ModelLoadError
 from corellm.layers import LayerContext, Projection, StoredTensor
 from corellm_quantization._columns import Columns
-from corellm_quantization._layout import Code, Packed
+from corellm_quantization._layout import SPAN, Code, Packed, spread_nibbles
 from corellm_quantization._readers.stored import Matrix, Source
 
 
@@ -71,12 +71,16 @@ def allocate(context: LayerContext, parts: Sequence[Part]) -> Packed:
     def empty(dtype: torch.dtype, *shape: int) -> Tensor:
         return context.parameter(*shape, dtype=dtype).data
 
+    on_gpu = context.device.type == "cuda"
+    is_spread = on_gpu and matrix.code.per_byte == 2
+    width = -(-columns.count // SPAN) * SPAN // 4 if is_spread else columns.count // matrix.code.per_byte
+    zeros_type = torch.float32 if on_gpu else torch.int8  # A GPU prefetches no smaller number.
     packed = Packed(
         matrix.code,
         columns.group,
-        empty(torch.uint8, rows, columns.count // matrix.code.per_byte),
+        empty(torch.int16 if is_spread else torch.uint8, rows, width),
         empty(torch.uint8 if has_byte_scales else torch.float32, rows, groups),
-        empty(torch.int8, rows, groups) if "zeros" in matrix.sources else None,
+        empty(zeros_type, rows, groups) if "zeros" in matrix.sources else None,
         None if matrix.table is None else matrix.table.to(context.device),
         None if matrix.scale_table is None else matrix.scale_table.to(context.device),
         empty(torch.float32, rows).fill_(1) if has_byte_scales else None,
@@ -89,7 +93,7 @@ def allocate(context: LayerContext, parts: Sequence[Part]) -> Packed:
 def _randomize(packed: Packed) -> None:
     """Weights of about the size that a plain model gets under `load_format="dummy"`."""
     generator = torch.Generator(packed.codes.device).manual_seed(0)
-    packed.codes.random_(256, generator=generator)
+    packed.codes.view(torch.uint8).random_(256, generator=generator)
     if packed.code == Code.FP8:
         packed.codes.bitwise_and_(0b1011_1111)  # below 2, and so never NaN
     if packed.factors is None:
@@ -104,17 +108,18 @@ def stored_tensors(packed: Packed, parts: Sequence[Part]) -> Iterator[StoredTens
         own, matrix = packed.take(slice(first, first := first + part.height)), part.matrix
         for field, source in matrix.sources.items():
             target = getattr(own, field)
-            repack = partial(_repack, part, field, source, target.device)
+            repack = partial(_repack, part, field, source, target)
             is_sound = partial(_is_sound, matrix, field, source)
             yield _Checked(source.name, source.shape, target, (), repack, source.dtypes, is_sound)
         yield from (pinned(name, tensor) for name, tensor in matrix.pinned.items())
         yield from (unused(name, tensor) for name, tensor in matrix.unused.items())
 
 
-def _repack(part: Part, field: str, source: Source, device: torch.device, stored: Tensor) -> Tensor:
-    own = source.read(stored.to(device))[part.projection.rows]
+def _repack(part: Part, field: str, source: Source, target: Tensor, stored: Tensor) -> Tensor:
+    own = source.read(stored.to(target.device))[part.projection.rows]
     if field == "codes":
-        return part.columns.of_codes(own, part.matrix.code)
+        codes = part.columns.of_codes(own, part.matrix.code)
+        return spread_nibbles(codes) if target.dtype == torch.int16 else codes
     return own if field == "factors" else part.columns.of_groups(own)
 
 

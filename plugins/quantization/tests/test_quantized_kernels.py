@@ -2,6 +2,7 @@
 
 import platform
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from corellm.layers import Routes
 from corellm_quantization._kernels import native
 from corellm_quantization._kernels.base import Product
-from corellm_quantization._layout import Code, Packed
+from corellm_quantization._layout import Code, Packed, spread_nibbles
 
 ON_GPU = torch.cuda.is_available()
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -56,6 +57,13 @@ def random_matrix(outputs, code, group, inputs, has_more, device):
     return Packed(code, group, codes.to(device), scales.to(device), **more)
 
 
+def for_gpu(packed):
+    codes = spread_nibbles(packed.codes) if packed.code.per_byte == 2 else packed.codes
+    zeros = None if packed.zeros is None else packed.zeros.float()
+    assert (laid_out := replace(packed, codes=codes, zeros=zeros)).dequantize().equal(packed.dequantize())
+    return laid_out
+
+
 class Build:
     def __init__(self, target, dtype):
         self.target, self.dtype = target, dtype
@@ -65,7 +73,7 @@ class Build:
     def product(self, packed, deterministic=False, rounds_inputs=False):
         if self.target == "triton":
             cuda = pytest.importorskip("corellm_quantization._kernels.cuda")
-            return cuda.CudaProduct(packed, self.dtype, deterministic, rounds_inputs)
+            return cuda.CudaProduct(for_gpu(packed), self.dtype, deterministic, rounds_inputs)
         if not shutil.which("cc"):
             pytest.skip("needs a C compiler")
         with pytest.MonkeyPatch.context() as patch:
@@ -103,7 +111,7 @@ def test_products(build, layout):
     packed = random_matrix(22, *layout, build.device)
     product, matrix = build.product(packed), packed.dequantize()
     torch.testing.assert_close(product.dequantize(), matrix.to(build.dtype))
-    for rows in (1, 5, 70):
+    for rows in (1, 5, 70, *[13, 40, 300] * ON_GPU):
         x, bias = build.normal(rows, layout[2]), build.normal(22)
         exact, out = x.double() @ matrix.double().T, build.normal(rows, 22)
         expected = out + exact + bias
@@ -164,4 +172,5 @@ def test_many_rows_in_8_bit_arithmetic(code, group):
     product.run(x, out, None, None, gated=False, adds=False)
     exact = x.double() @ matrix.T
     assert out.isnan().equal(exact.isnan())
-    assert 2e-3 < (out - exact).nan_to_num().norm() / exact.nan_to_num().norm() < 0.06
+    most = 0.04 if ON_GPU else 0.08  # The interpreter rounds some values to FP8 wrongly.
+    assert 2e-3 < (out - exact).nan_to_num().norm() / exact.nan_to_num().norm() < most

@@ -3,18 +3,21 @@
 from typing import NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
-from corellm.kit.gpu import chained
+from corellm.kit.gpu import chained, describe
 from corellm.layers import Routes
-from corellm_quantization._kernels import triton_bytes
+from corellm_quantization._kernels import blocks, ptx
 from corellm_quantization._kernels.base import Gain, Product
-from corellm_quantization._kernels.triton_codes import dequantize
-from corellm_quantization._kernels.triton_products import each_row, tiled
+from corellm_quantization._kernels.blocks import Blocks, Problem
+from corellm_quantization._kernels.triton_bytes import PIECE, round_inputs
+from corellm_quantization._kernels.triton_codes import Form, dequantize
+from corellm_quantization._kernels.triton_products import add_parts, few_rows, many_rows
 from corellm_quantization._layout import Code, Packed
 
-_MOST_ROWS = 256  # Beyond this, the matrix is dequantized once, and cuBLAS does the product.
-_TILES = 16, 32, 64  # Up to the last, reading the weights takes longer than the arithmetic.
+_MOST_ROWS = 512  # Beyond this, the matrix is dequantized once, and cuBLAS does the product.
+_MOST_UNROUNDED_ROWS = 64  # Up to here, reading the weights takes longer than the arithmetic.
 _BYTES = {Code.FP8: torch.float8_e4m3fn, Code.INT8: torch.int8}
 
 
@@ -24,21 +27,14 @@ class _Call(NamedTuple):
     bias: Tensor | None
     gated: bool
     adds: bool
-    routes: Routes | None
+    routes: Routes | None = None
+    x_scales: Tensor | None = None
+    """With these, `x` has been rounded to 8 bits."""
 
     @property
-    def sizes(self) -> tuple[int, int, int]:
-        """The result's rows and columns, and how many of those rows share a row of `x`."""
-        return len(self.out), self.out.shape[1], len(self.out) // len(self.x)
-
-    def blocks(self, columns: int) -> int:
-        return -(-self.out.shape[1] * (1 + self.gated) // columns)
-
-    def tiles(self, tile: int) -> tuple[int, Tensor | None, Tensor | None]:
-        """Their number, and for experts each tile's expert and pairs."""
-        if self.routes is None or self.routes.tile_experts is None:
-            return -(-len(self.out) // tile), None, None
-        return len(self.routes.tile_experts), self.routes.tile_experts, self.routes.order
+    def columns(self) -> int:
+        """The rows of the matrix, or of one expert's."""
+        return self.out.shape[1] * (1 + self.gated)
 
 
 class CudaProduct(Product):
@@ -51,13 +47,16 @@ class CudaProduct(Product):
         self, packed: Packed, dtype: torch.dtype, deterministic: bool, rounds_inputs: bool
     ) -> None:
         super().__init__(packed, dtype)
-        self._deterministic = deterministic
-        self._tensors = (
+        self._deterministic, self._gpu = deterministic, describe(packed.codes.device)
+        self._matrix = (
             *(packed.codes, packed.scales, packed.zeros),
             *(packed.factors, packed.table, packed.scale_table),
         )
-        self._layout = packed.shape[1], int(packed.code), packed.group
-        fits = packed.zeros is None and packed.group % triton_bytes.DEPTH.value == 0
+        sizes = packed.shape[1], int(packed.code), packed.group, packed.codes.shape[1]
+        self._form = self._exact_form = Form(*sizes)  # That decodes in float32.
+        if dtype.itemsize == 2 and self._gpu.generation > 0:
+            self._form = Form(*sizes, True, *ptx.decoder(packed.code, packed.table, dtype))
+        fits = packed.zeros is None and packed.group % PIECE.value == 0
         is_allowed = rounds_inputs and dtype.itemsize == 2 and not deterministic
         self._byte_type = _BYTES.get(packed.code) if fits and is_allowed else None
 
@@ -65,8 +64,8 @@ class CudaProduct(Product):
         """It is not chained, since a chained product would read its result too early."""
         outputs, inputs = self._packed.shape
         out = self._packed.codes.new_empty(outputs, inputs, dtype=self._dtype)
-        grid = -(-outputs // 16), -(-inputs // 512)
-        dequantize[grid](out, *self._tensors, outputs, *self._layout, 16, 512)
+        grid = -(-inputs // 512), -(-outputs // 16)
+        dequantize[grid](out, self._matrix, outputs, self._exact_form, 16, 512)
         return out
 
     def takes(self, rows: int) -> bool:
@@ -74,7 +73,7 @@ class CudaProduct(Product):
         return rows > 0 and (rows <= _MOST_ROWS or takes_all)
 
     def fuses_norm(self, rows: int) -> bool:
-        return rows == 1 and not self._deterministic
+        return self._rounds(rows)
 
     def run(
         self,
@@ -85,52 +84,59 @@ class CudaProduct(Product):
         gated: bool,
         adds: bool,
     ) -> None:
-        tile = next((size for size in (1, *_TILES) if len(x) <= size), 128)
-        self._launch(
-            _Call(x, out, bias, gated, adds, None), 64 if self._deterministic else tile, norm
-        )
+        call = _Call(x, out, bias, gated, adds)
+        call = self._rounded(call, norm) if self._rounds(len(x)) else call
+        self._launch(call, self._blocks(call, 64 if self._deterministic else None))
 
     def run_routed(self, x: Tensor, routes: Routes, gated: bool) -> Tensor:
         y = x.new_empty(len(routes.experts), self._packed.shape[0] // routes.count // (1 + gated))
-        self._launch(_Call(x, y, None, gated, False, routes), routes.tile, None)
+        call = _Call(x, y, None, gated, False, routes)
+        call = self._rounded(call, None) if self._rounds(routes.tile) else call
+        self._launch(call, self._blocks(call, routes.tile))
         return y
 
-    def _launch(self, call: _Call, tile: int, norm: Gain | None) -> None:
-        if tile == 1:
-            self._each_row(call, norm)
-        elif tile > _TILES[-1] and self._byte_type is not None:
-            self._in_bytes(call, tile, self._byte_type)
-        else:
-            self._tiled(call, tile)
+    def _rounds(self, rows: int) -> bool:
+        return self._byte_type is not None and rows > _MOST_UNROUNDED_ROWS
 
-    def _each_row(self, call: _Call, norm: Gain | None) -> None:
-        x, out, bias, gated, adds, routes = call
-        experts, count = (routes.experts, routes.count) if routes else (None, 1)
-        columns, depth = 8, 1024 if x.shape[1] % 1024 == 0 else 256
-        each_row[call.blocks(columns), len(out)](
-            x, out, bias, *self._tensors, experts, *call.sizes, count, *norm or (None, 0.0),
-            *self._layout, columns, depth, gated, adds, **chained(x.device),
+    def _rounded(self, call: _Call, norm: Gain | None) -> _Call:
+        x, pieces = call.x, self._form.inputs // PIECE.value
+        codes, padded = torch.empty_like(x, dtype=self._byte_type), triton.next_power_of_2(pieces)
+        scales = x.new_empty(len(x), 1 if codes.is_floating_point() else pieces, dtype=torch.float)
+        round_inputs[len(x),](
+            x, codes, scales, *norm or (None, 0.0), self._form.inputs, padded,
+            num_warps=min(16, max(1, padded // 8)), **chained(x.device),
         )  # fmt: skip
+        return call._replace(x=codes, x_scales=scales)
 
-    def _tiled(self, call: _Call, tile: int) -> None:
-        (x, out, bias, gated, adds, _), (tiles, experts, order) = call, call.tiles(tile)
-        columns = 32 if tile < 64 and tiles * call.blocks(64) < 128 else 64  # to occupy the GPU
-        depth = (128 if tile < 128 else 64) // (x.itemsize // 2)
-        tiled[call.blocks(columns), tiles](
-            x, out, bias, *self._tensors, experts, *call.sizes, order,
-            *self._layout, tile, columns, depth, gated, adds, num_stages=3, **chained(x.device),
-        )  # fmt: skip
+    def _blocks(self, call: _Call, tile: int | None) -> Blocks:
+        bits, in_bytes = 8 // self._packed.code.per_byte, call.x_scales is not None
+        problem = Problem(len(call.out), call.columns, self._form.inputs, bits, in_bytes)
+        return blocks.choose(problem, self._gpu, tile, self._dtype.itemsize)
 
-    def _in_bytes(self, call: _Call, tile: int, dtype: torch.dtype) -> None:
-        (x, out, bias, gated, adds, _), (tiles, experts, order) = call, call.tiles(tile)
-        pieces, launch = x.numel() // triton_bytes.DEPTH.value, chained(x.device)
-        codes, scales = torch.empty_like(x, dtype=dtype), x.new_empty(pieces, dtype=torch.float32)
-        triton_bytes.round_inputs[-(-pieces // 32),](
-            x, codes, scales, pieces, dtype.is_floating_point, 32, **launch
-        )
-        packed, columns = self._packed, 128
-        triton_bytes.in_bytes[tiles * call.blocks(columns),](
-            codes, scales, out, bias, packed.codes.view(dtype), packed.scales, experts, order,
-            *call.sizes, tiles, x.shape[1], packed.group, tile, columns, gated, adds,
-            num_warps=8, num_stages=3, **launch,
+    def _launch(self, call: _Call, cut: Blocks) -> None:
+        x, out, bias, gated, adds, routes, x_scales = call
+        (rows, outputs), count = out.shape, -(-call.columns // cut.columns)
+        row_bytes = self._form.width * self._packed.codes.itemsize
+        ahead = min(row_bytes // max(1, cut.splits), cut.ahead // call.columns) // 16 * 16
+        sizes, chain = (rows, outputs, rows // len(x), ahead), chained(x.device)
+        shape = self._form, cut.rows, cut.columns, cut.depth, cut.stages
+        if cut.splits == 0:
+            few_rows[count, rows if routes else 1](
+                x, out, bias, self._matrix, routes and routes.experts, *sizes,
+                routes.count if routes else 1, *shape, cut.warps, gated, adds,
+                num_warps=cut.warps, maxnreg=cut.registers, **chain,
+            )  # fmt: skip
+            return
+        experts, order = (routes.tile_experts, routes.order) if routes else (None, None)
+        tiles = -(-rows // cut.rows) if experts is None else len(experts)
+        parts, width = None, count * cut.columns
+        if cut.splits > 1:
+            parts = out.new_empty(cut.splits, rows, width, dtype=torch.float32)
+        many_rows[count * tiles, cut.splits](
+            x, out, bias, self._matrix, experts, *sizes, order, tiles, x_scales, parts,
+            *shape, gated, adds, num_warps=cut.warps, maxnreg=cut.registers, **chain,
         )  # fmt: skip
+        if parts is not None:
+            add_parts[-(-width // 1024), rows](
+                parts, out, bias, outputs, width, cut.splits, 1024, gated, adds, **chain
+            )

@@ -1,72 +1,108 @@
-"""Turns a block of a packed matrix into weights. _layout.py has the meaning of its tensors."""
+"""Turns a block of a packed matrix into weights. _layout.py has the meaning of its tensors.
+
+In a product, the weights should go from their codes to the matrix unit without leaving registers.
+Triton does that only if they are computed from constants and from loads inside the loop alone.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from corellm_quantization._layout import Code
+from corellm_quantization._layout import SPAN, Code
 
-_INT4, _TABLE4 = tl.constexpr(int(Code.INT4)), tl.constexpr(int(Code.TABLE4))
-_FP8 = tl.constexpr(int(Code.FP8))
+_INT4, _TABLE4, _INT8, _FP8 = (tl.constexpr(int(code)) for code in Code)
+_SPAN = tl.constexpr(SPAN)
+
+
+class Form(NamedTuple):
+    """What a kernel is compiled for."""
+
+    inputs: int
+    code: int
+    group: int
+    width: int
+    """The elements of `codes` in one row."""
+    uses_ptx: bool = False
+    """That needs an NVIDIA GPU, and weights of 16 bits. The rest is a `ptx.Decoder`."""
+    programs: tuple[str, ...] = ()
+    offset: float = 0.0
+    factor: float = 1.0
 
 
 @triton.jit
-def _as_float(code: tl.tensor) -> tl.tensor:
-    """A small unsigned integer, plus 2**23. Setting bits is several times as fast as converting."""
-    return (code.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+def _nibble(
+    words: tl.tensor, table: tl.tensor, NIBBLE: tl.constexpr, FORM: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tensor:
+    if FORM.uses_ptx:
+        PROGRAM: tl.constexpr = FORM.programs[NIBBLE]
+        value = tl.inline_asm_elementwise(PROGRAM, "=r,r", [words], TYPE.value, True, 2)
+    else:
+        code = words.to(tl.int32) >> 4 * NIBBLE & 15
+        value = tl.load(table + code) if FORM.code == _TABLE4 else code.to(tl.float32)
+    return value
+
+
+@triton.jit
+def _values(
+    codes: tl.tensor, table: tl.tensor, FORM: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tensor:
+    """The codes as floats in the order of their inputs, before the form's offset and factor."""
+    if FORM.code == _INT8:
+        value = codes.to(tl.int8, bitcast=True).to(TYPE if FORM.uses_ptx else tl.float32)
+    elif FORM.code == _FP8 and FORM.uses_ptx:
+        value = tl.inline_asm_elementwise(FORM.programs[0], "=r,=r,r", [codes], TYPE.value, True, 4)
+    elif FORM.code == _FP8:  # Within a float16, which every GPU has, its bits mean 1/256 of it.
+        bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000
+        value = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
+    else:
+        words = tl.reshape(codes, [codes.numel // (_SPAN // 4), _SPAN // 4])
+        even = tl.join(_nibble(words, table, 0, FORM, TYPE), _nibble(words, table, 2, FORM, TYPE))
+        odd = tl.join(_nibble(words, table, 1, FORM, TYPE), _nibble(words, table, 3, FORM, TYPE))
+        value = tl.permute(tl.join(even, odd), (0, 2, 3, 1))
+    return value
 
 
 @triton.jit
 def decode(
-    codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, factors: tl.tensor, table: tl.tensor,
-    scale_table: tl.tensor, rows: tl.tensor, first: int, INPUTS: tl.constexpr,
-    CODE: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr,
+    matrix: tl.tuple, rows: tl.tensor, step: tl.tensor, DEPTH: tl.constexpr, IS_EVEN: tl.constexpr,
+    FORM: tl.constexpr, TYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """float32 [rows, DEPTH] for int64 `rows`, from input `first` on. Past the end, it is 0."""
-    COLUMNS: tl.constexpr = rows.shape[0]
-    STEP: tl.constexpr = min(GROUP & -GROUP, DEPTH)  # So many neighbours always share a scale.
-    rows = rows[:, None]
-    starts = first + tl.arange(0, DEPTH // STEP)[None, :] * STEP
-    group, live = rows * (INPUTS // GROUP) + starts // GROUP, starts < INPUTS
-    scale = tl.load(scales + group, live, 0)
+    """The weights of int64 `rows` for the DEPTH inputs from `step * DEPTH` on, in any shape.
+
+    `rows` and `step` broadcast together, and end in an axis of one. Unless the steps end where the
+    inputs do, which IS_EVEN says, the weights past the end are 0.
+    """
+    codes, scales, zeros, factors, table, scale_table = matrix
+    WORDS: tl.constexpr = DEPTH // 4 if FORM.code <= _TABLE4 else DEPTH
+    RUN: tl.constexpr = min(FORM.group & -FORM.group, DEPTH)  # So many always share a scale.
+    at = step * WORDS + tl.arange(0, WORDS)
+    stored = tl.load(codes + rows * FORM.width + at, (at < FORM.width) | IS_EVEN, 0)
+    value = _values(stored, table, FORM, TYPE)
+    value = tl.reshape(value, [value.numel // RUN, RUN])
+
+    starts = step * DEPTH + tl.arange(0, DEPTH // RUN) * RUN
+    at = rows * (FORM.inputs // FORM.group) + starts // FORM.group
+    live = (starts < FORM.inputs) | IS_EVEN
+    scale = tl.load(scales + at, live, 0)
     if scale_table is not None:
-        scale = tl.load(scale_table + scale.to(tl.int32), live, 0.0) * tl.load(factors + rows)
-
-    if (CODE == _INT4) | (CODE == _TABLE4):
-        at = tl.multiple_of(first // 2, DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
-        both = tl.load(codes + rows * (INPUTS // 2) + at, at < INPUTS // 2, 0)
-        code = tl.interleave(both & 15, both >> 4)
-    else:
-        at = first + tl.arange(0, DEPTH)[None, :]
-        code = tl.load(codes + rows * INPUTS + at, at < INPUTS, 0)
-    code = tl.reshape(code, [COLUMNS, DEPTH // STEP, STEP])
-
-    if CODE == _TABLE4:
-        value = tl.load(table + code.to(tl.int32))
-    elif CODE == _FP8:  # Within a float16, which every GPU has, its bits mean 1/256 of its value.
-        wide = code.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000
-        value, scale = wide.to(tl.float16, bitcast=True).to(tl.float32), scale * 256
-    else:
-        offset = tl.zeros_like(scale) + 2.0**23
-        if zeros is not None:
-            offset += tl.load(zeros + group, live, 0).to(tl.float32)
-        elif CODE == _INT4:
-            offset += 8
-        if CODE != _INT4:
-            code, offset = code ^ 128, offset + 128
-        value = _as_float(code) - offset[:, :, None]
-    return tl.reshape(value * scale[:, :, None], [COLUMNS, DEPTH])
+        scale = tl.load(scale_table + scale.to(tl.int32), live, 0.0)
+        scale *= tl.load(factors + rows, step >= 0)  # The mask keeps this load inside the loop.
+    if zeros is not None:
+        zero = tl.load(zeros + at, live, 0.0) + FORM.offset
+        value -= tl.reshape(zero, [at.numel, 1]).to(value.dtype)
+    elif FORM.code == _INT4:
+        value -= 8 + FORM.offset
+    return (value * tl.reshape(scale * FORM.factor, [at.numel, 1]).to(value.dtype)).to(TYPE)
 
 
 @triton.jit
 def dequantize(
-    out: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, factors: tl.tensor,
-    table: tl.tensor, scale_table: tl.tensor, outputs: int, INPUTS: tl.constexpr,
-    CODE: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    out: tl.tensor, matrix: tl.tuple, outputs: int,
+    FORM: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows, first = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1) * DEPTH
-    own = tl.minimum(rows, outputs - 1).to(tl.int64)
-    w = decode(
-        codes, scales, zeros, factors, table, scale_table, own, first, INPUTS, CODE, GROUP, DEPTH
-    )
-    at = first + tl.arange(0, DEPTH)[None, :]
-    tl.store(out + own[:, None] * INPUTS + at, w, (rows < outputs)[:, None] & (at < INPUTS))
+    rows, step = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None], tl.program_id(0)
+    own, at = tl.minimum(rows, outputs - 1).to(tl.int64), step * DEPTH + tl.arange(0, DEPTH)
+    w = decode(matrix, own, step, DEPTH, FORM.inputs % DEPTH == 0, FORM, out.dtype.element_ty)
+    live = (rows < outputs) & (at < FORM.inputs)
+    tl.store(out + own * FORM.inputs + at, tl.reshape(w, [COLUMNS, DEPTH]), live)

@@ -1,96 +1,150 @@
-"""Products that decode a packed matrix as they read it. The activations keep their type.
+"""Products that decode a packed matrix as they read it.
 
-With `experts`, the matrix is a stack, and a row of the result is a pair of `corellm.layers.Routes`.
+The weights are the left operand, since that is the one that can stay in registers. With `experts`,
+the matrix is a stack, and a row of the result is a pair of `corellm.layers.Routes`.
 """
 
 import triton
 import triton.language as tl
 
-from corellm.kit.gpu import await_inputs, finish_product, weight_rows
+from corellm.kit.gpu import await_inputs, finish_product, prefetch, weight_rows
+from corellm_quantization._kernels.triton_bytes import PIECE
 from corellm_quantization._kernels.triton_codes import decode
 
 
-@triton.jit(do_not_specialize=["rows"])
-def each_row(
-    x: tl.tensor, out: tl.tensor, bias: tl.tensor, codes: tl.tensor, scales: tl.tensor,
-    zeros: tl.tensor, factors: tl.tensor, table: tl.tensor, scale_table: tl.tensor,
-    experts: tl.tensor, rows: int, outputs: int, share: int, count: int, gain: tl.tensor,
-    eps: float, INPUTS: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    GATED: tl.constexpr, ADDS: tl.constexpr, CHAINED: tl.constexpr,
+@triton.jit
+def _read_ahead(
+    codes: tl.tensor, block: int, outputs: int, size: int,
+    FORM: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one row. A norm's scale is applied last, so it needs no pass of its own."""
-    block, row, k = tl.program_id(0), tl.program_id(1), tl.arange(0, DEPTH)[None, :]
+    """Fetch `size` bytes of each of a block's rows, while the kernel before this one runs."""
+    index = tl.arange(0, 512)  # no fewer than the threads, so that none repeats another's work
+    rows = weight_rows(block, index, outputs, COLUMNS, GATED).to(tl.int64)
+    prefetch(codes + rows * FORM.width, tl.where(index < COLUMNS, size, 0))
+
+
+@triton.jit(do_not_specialize=["rows", "ahead"])
+def few_rows(
+    x: tl.tensor, out: tl.tensor, bias: tl.tensor, matrix: tl.tuple, experts: tl.tensor,
+    rows: int, outputs: int, share: int, ahead: int, count: int, FORM: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    WARPS: tl.constexpr, GATED: tl.constexpr, ADDS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each warp takes a share of the inputs, so that even a small matrix occupies the GPU.
+
+    A program takes all the rows, or with `experts` one pair.
+    """
+    block, row, k = tl.program_id(0), tl.program_id(1) + tl.arange(0, ROWS), tl.arange(0, DEPTH)
     own = weight_rows(block, tl.arange(0, COLUMNS), outputs, COLUMNS, GATED).to(tl.int64)
+    if CHAINED and experts is None:
+        _read_ahead(matrix[0], block, outputs, ahead, FORM, COLUMNS, GATED)
     await_inputs(CHAINED)
     if experts is not None:
-        expert = tl.load(experts + row)
+        expert, rows = tl.load(experts + tl.program_id(1)), tl.program_id(1) + 1
         if (expert < 0) | (expert >= count):
             return
         own += expert * outputs * (1 + GATED)
-    acc, squares = tl.zeros([COLUMNS, DEPTH], tl.float32), tl.zeros([1, DEPTH], tl.float32)
-    for first in range(0, INPUTS, DEPTH):
-        at = first + k
-        value = tl.load(x + row // share * INPUTS + at, at < INPUTS, 0.0).to(tl.float32)
-        if gain is not None:
-            squares += value * value
-            value *= tl.load(gain + at, at < INPUTS, 0.0).to(tl.float32)
-        acc += value * decode(
-            codes,
-            scales,
-            zeros,
-            factors,
-            table,
-            scale_table,
-            own,
-            first,
-            INPUTS,
-            CODE,
-            GROUP,
-            DEPTH,
-        )
-    y, place = tl.sum(acc, 1)[None, :], tl.zeros([1, 1], tl.int32) + row
-    if gain is not None:
-        y *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
-    finish_product(y, bias, out, place, rows, block, outputs, 1, COLUMNS, GATED, ADDS)
+    IS_EVEN: tl.constexpr = FORM.inputs % (WARPS * DEPTH) == 0
+    values = x + (row // share * FORM.inputs)[None, None, :]
+    acc = tl.zeros([WARPS, COLUMNS, ROWS], tl.float32)
+    for turn in tl.range(tl.cdiv(FORM.inputs, WARPS * DEPTH), num_stages=STAGES):
+        step = turn * WARPS + tl.arange(0, WARPS)[:, None, None]
+        at = step * DEPTH + k[None, :, None]
+        value = tl.load(values + at, (row < rows) & ((at < FORM.inputs) | IS_EVEN), 0.0)
+        w = decode(matrix, own[None, :, None], step, DEPTH, IS_EVEN, FORM, value.dtype)
+        acc = tl.dot(tl.reshape(w, [WARPS, COLUMNS, DEPTH]), value, acc, input_precision="ieee")
+    y = tl.sum(acc, 0).T
+    finish_product(y, bias, out, row[:, None], rows, block, outputs, ROWS, COLUMNS, GATED, ADDS)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def tiled(
-    x: tl.tensor, out: tl.tensor, bias: tl.tensor, codes: tl.tensor, scales: tl.tensor,
-    zeros: tl.tensor, factors: tl.tensor, table: tl.tensor, scale_table: tl.tensor,
-    experts: tl.tensor, rows: int, outputs: int, share: int, order: tl.tensor,
-    INPUTS: tl.constexpr, CODE: tl.constexpr, GROUP: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+@triton.jit
+def _sum_decoded(
+    x: tl.tensor, source: tl.tensor, matrix: tl.tuple, own: tl.tensor, first: int, last: int,
+    FORM: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    IS_EVEN: tl.constexpr = FORM.inputs % DEPTH == 0
+    acc = tl.zeros([own.shape[0], source.shape[1]], tl.float32)
+    for step in tl.range(first, last, num_stages=STAGES):
+        at = step * DEPTH + tl.arange(0, DEPTH)[:, None]
+        value = tl.load(x + source * FORM.inputs + at, (at < FORM.inputs) | IS_EVEN, 0.0)
+        w = decode(matrix, own, step, DEPTH, IS_EVEN, FORM, value.dtype)
+        acc = tl.dot(tl.reshape(w, [own.shape[0], DEPTH]), value, acc, input_precision="ieee")
+    return acc
+
+
+@triton.jit
+def _sum_bytes(
+    x: tl.tensor, x_scales: tl.tensor, source: tl.tensor, matrix: tl.tuple, own: tl.tensor,
+    first: int, last: int, FORM: tl.constexpr, STAGES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The same in 8-bit arithmetic, for inputs from triton_bytes.py."""
+    IS_FP8: tl.constexpr = x.dtype.element_ty != tl.int8
+    GROUPS: tl.constexpr = FORM.inputs // FORM.group
+    codes, scales, k = matrix[0].to(x.dtype), matrix[1] + own * GROUPS, tl.arange(0, PIECE)
+    weights, values = codes + own * FORM.inputs + k[None, :], x + source * FORM.inputs + k[:, None]
+    acc = tl.zeros([own.shape[0], source.shape[1]], tl.float32)
+    for step in tl.range(first, last, num_stages=STAGES):
+        w, value = tl.load(weights + step * PIECE), tl.load(values + step * PIECE)
+        if IS_FP8 and GROUPS == 1:
+            acc = tl.dot(w, value, acc)
+        else:
+            part = tl.dot(w, value).to(tl.float32)
+            if not IS_FP8:
+                part *= tl.load(x_scales + source * (FORM.inputs // PIECE) + step)
+            acc += part * tl.load(scales + step * PIECE // FORM.group) if GROUPS > 1 else part
+    if IS_FP8:
+        acc *= tl.load(x_scales + source)
+    return acc if GROUPS > 1 else acc * tl.load(scales)
+
+
+@triton.jit(do_not_specialize=["rows", "ahead", "tiles"])
+def many_rows(
+    x: tl.tensor, out: tl.tensor, bias: tl.tensor, matrix: tl.tuple, experts: tl.tensor,
+    rows: int, outputs: int, share: int, ahead: int, order: tl.tensor, tiles: int,
+    x_scales: tl.tensor, parts: tl.tensor, FORM: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
     GATED: tl.constexpr, ADDS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The weights are the left operand, since that is the one that can stay in registers."""
-    block, tile = tl.program_id(0), tl.program_id(1)
-    row, k = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)[:, None]
-    own = weight_rows(block, tl.arange(0, COLUMNS), outputs, COLUMNS, GATED).to(tl.int64)
+    """The grid's second axis splits the inputs. If it does, the sums are left in `parts`."""
+    blocks, program, split = tl.num_programs(0) // tiles, tl.program_id(0), tl.program_id(1)
+    tile, block = tl.swizzle2d(program // blocks, program % blocks, tiles, blocks, 8)
+    row, column = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    own = weight_rows(block, column, outputs, COLUMNS, GATED).to(tl.int64)[:, None]
+    STEPS: tl.constexpr = (FORM.inputs + DEPTH - 1) // DEPTH
+    first, last = split * STEPS // tl.num_programs(1), (split + 1) * STEPS // tl.num_programs(1)
+    if CHAINED and experts is None:
+        size = tl.where((tile == 0) & (split == 0), ahead, 0)
+        _read_ahead(matrix[0], block, outputs, size, FORM, COLUMNS, GATED)
     await_inputs(CHAINED)
     if experts is not None:
         expert = tl.load(experts + tile).to(tl.int64)
         if expert < 0:
             return
         row, own = tl.load(order + row), own + expert * outputs * (1 + GATED)
-    values = x + (row // share).to(tl.int64)[None, :] * INPUTS + k
-    acc = tl.zeros([COLUMNS, ROWS], tl.float32)
-    for first in range(0, INPUTS, DEPTH):
-        value = tl.load(values + first, (row < rows)[None, :] & (first + k < INPUTS), 0.0)
-        w = decode(
-            codes,
-            scales,
-            zeros,
-            factors,
-            table,
-            scale_table,
-            own,
-            first,
-            INPUTS,
-            CODE,
-            GROUP,
-            DEPTH,
-        )
-        acc = tl.dot(w.to(value.dtype), value, acc, input_precision="ieee")
-    finish_product(acc.T, bias, out, row[:, None], rows, block, outputs, ROWS, COLUMNS, GATED, ADDS)
+    source = (tl.minimum(row, rows - 1) // share).to(tl.int64)[None, :]
+    if x_scales is None:
+        y = _sum_decoded(x, source, matrix, own, first, last, FORM, DEPTH, STAGES).T
+    else:
+        y = _sum_bytes(x, x_scales, source, matrix, own, first, last, FORM, STAGES).T
+    if parts is None:
+        finish_product(y, bias, out, row[:, None], rows, block, outputs, ROWS, COLUMNS, GATED, ADDS)
+    else:
+        lines = ((split * rows + row[:, None]) * blocks + block) * COLUMNS
+        tl.store(parts + lines + column[None, :], y, row[:, None] < rows)
+
+
+@triton.jit
+def add_parts(
+    parts: tl.tensor, out: tl.tensor, bias: tl.tensor, outputs: int, width: int,
+    SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
+    GATED: tl.constexpr, ADDS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Finishes a product whose sums are in `parts`, which is [SPLITS, rows, width]."""
+    block, rows = tl.program_id(0), tl.num_programs(1)
+    row = tl.zeros([1, 1], tl.int32) + tl.program_id(1)
+    column = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    await_inputs(CHAINED)
+    y = tl.zeros([1, COLUMNS], tl.float32)
+    for split in tl.static_range(SPLITS):
+        y += tl.load(parts + (split * rows + row) * width + column, column < width, 0.0)
+    finish_product(y, bias, out, row, rows, block, outputs, 1, COLUMNS, GATED, ADDS)
