@@ -25,7 +25,7 @@ pytestmark = [
 KINDS = [("torch", torch.float32), ("native", torch.float32), ("native", torch.bfloat16)]
 KINDS += [pytest.param(("triton", torch.float32), marks=[pytest.mark.gpu] if ON_GPU else [])]
 KINDS += [pytest.param(("triton", torch.bfloat16), marks=pytest.mark.gpu)]
-DRAFTS, LENGTH = 3, 52
+DRAFTS, LENGTH = 3, 152 if ON_GPU else 52  # Chunks of 16-bit values are longer.
 
 
 @pytest.fixture(params=KINDS, ids=str)
@@ -47,14 +47,14 @@ def run_in_steps(layer, context, inputs, call):
     pool.allocate(CacheGeometry(16, num_blocks=len(inputs) * pool.blocks_per_state))
     pool.memory.fill_(255)  # NaN in every type
     pool.copy_states((row + 1, None) for row in range(len(inputs)))
-    prompts = [44, DRAFTS + 1][: len(inputs)]
+    prompts = [LENGTH - 8, DRAFTS + 1, 21][: len(inputs)]
     starts, absorbed, results = [0] * len(inputs), [0] * len(inputs), [[] for _ in inputs]
     while live := [row for row, start in enumerate(starts) if start < LENGTH - DRAFTS]:
         columns, parts, kept = [], [], []
         for row in live:
             start, known = starts[row], max(prompts[row], starts[row] + 1)
             if known - start > 1:
-                count = right = min(known - start, 36)
+                count = right = min(known - start, LENGTH - 16)
             else:
                 count = draw.randint(1, DRAFTS + 1)
                 right = draw.choice([1, count, count, draw.randint(1, count)])
@@ -108,7 +108,7 @@ def test_the_gated_delta_rule(context, shape, repeats):
     log_rates, biases = torch.linspace(-6, -1, heads), torch.randn(heads)
     layer.A_log.copy_(log_rates), layer.dt_bias.copy_(biases)
     sizes = [key_heads * key_dim] * 2 + [heads * value_dim, heads, heads]
-    inputs = torch.randn(1 if repeats else 2, LENGTH, sum(sizes)).to(context.dtype)
+    inputs = torch.randn(1 if repeats else 3, LENGTH, sum(sizes)).to(context.dtype)
     query, key, value, b, a = inputs.split(sizes, dim=2)
     if repeats:  # One key, written at full strength, is the hardest case for chunks.
         key.copy_(key[:, :1].clone()), b.fill_(8)
@@ -133,6 +133,32 @@ def test_the_gated_delta_rule(context, shape, repeats):
         use_qk_l2norm_in_kernel=True,
     )
     assert_close(found, expected.flatten(2), context)
+
+
+def test_a_nan_stays_in_its_request_of_a_shared_chunk(context):
+    layer, device = GatedDeltaRule(context, 1, 2, 16, 16), context.device
+    layer.A_log.fill_(-2), layer.dt_bias.zero_()
+    pool = CachePool(nn.ModuleList([layer]), context, 16)
+    pool.allocate(CacheGeometry(16, num_blocks=2 * pool.blocks_per_state))
+    slots, positions = torch.arange(20, device=device) // 10, torch.arange(20, device=device) % 10
+    table = torch.zeros(3, 1, dtype=torch.int32, device=device)
+    batch = Batch(positions, slots, slots + 1, table, 16, np.array([10, 10]))
+    batch.num_known, batch.num_absorbed = slots * 0 + 10, slots * 0
+    x, results = torch.randn(20, 68).to(device, context.dtype), []
+    for value in (1.0, torch.nan):
+        x[3] = value
+        pool.copy_states([(1, None), (2, None)])
+        results.append(layer(x[:, :64], x[:, 64:], batch))
+    assert results[1][3:10].isnan().all()
+    assert results[1][10:].equal(results[0][10:])
+
+
+def test_a_gated_norm(context):
+    both, gain = torch.randn(5, 2, 18, 12).to(context.device, context.dtype), torch.randn(12)
+    x, gate = both.flatten(2).unbind(1)
+    found = context._kernels.gated_norm(x, gate, gain.to(x), 0.1)
+    expected = F.rms_norm(both[:, 0].float(), [12], gain.to(x).float(), 0.1).flatten(1)
+    assert_close(found.float(), expected * F.silu(gate.float()), context)
 
 
 def test_a_partial_rotation_and_a_zero_centered_norm(context):

@@ -3,7 +3,8 @@
 import itertools
 import numbers
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
@@ -18,6 +19,7 @@ from corellm.sampling_params import RequestOutputKind
 
 Bar = bool | Callable[..., Any]
 Read = Callable[[Any, Mapping[str, Any]], Any]
+_MEDIA_THREADS = 8
 
 
 class Offline:
@@ -68,20 +70,37 @@ class Offline:
         frontend, final = self._frontend, RequestOutputKind.FINAL_ONLY
         results, requests = [], []
         checked: object = None  # the settings of the prompt before, which this one may share
-        for position, item in enumerate(batch):
-            own = {k: v[position] for k, v in columns.items() if v[position] is not None}
-            name, seed = str(next(self._numbers)), frontend.inputs.next_seed()
-            try:
-                prompt = read(item, own)
-                settings = id(params[position]), {name: id(value) for name, value in own.items()}
-                if settings != checked:
-                    open_prompt, checked = frontend.opener(params[position], own, final), settings
-                result, new = open_prompt(name, prompt, seed)
-            except ValueError as error:
-                raise _at_position(position, error) from error.__cause__
-            results.append(result)
-            requests += new
+        owns = [
+            {name: values[at] for name, values in columns.items() if values[at] is not None}
+            for at in range(len(batch))
+        ]
+        with closing(self._read_each(batch, owns, read)) as prompts:
+            for position, own in enumerate(owns):
+                name, seed = str(next(self._numbers)), frontend.inputs.next_seed()
+                try:
+                    prompt = next(prompts)
+                    settings = id(params[position]), {k: id(value) for k, value in own.items()}
+                    if settings != checked:
+                        open_prompt = frontend.opener(params[position], own, final)
+                    checked, (result, new) = settings, open_prompt(name, prompt, seed)
+                except ValueError as error:
+                    raise _at_position(position, error) from error.__cause__
+                results.append(result)
+                requests += new
         return results, requests
+
+    def _read_each(
+        self, batch: Sequence[Any], keywords: Sequence[Mapping[str, Any]], read: Read
+    ) -> Generator[Any, None, None]:
+        """Processing an image takes about as long as running it, so several threads do that."""
+        frontend, inputs = self._frontend, self._frontend.inputs
+        if frontend.setup.media is None or "generate" not in frontend.tasks or len(batch) == 1:
+            yield from map(read, batch, keywords)
+            return
+        with ThreadPoolExecutor(_MEDIA_THREADS, "corellm-media") as pool:
+            yield from pool.map(
+                lambda *item: inputs.expand(inputs.read(read(*item))), batch, keywords
+            )
 
     def _drive(self, results: list[Result], requests: list[NewRequest], bar: Bar) -> None:
         """Submit the requests, and poll the engine until each has ended."""

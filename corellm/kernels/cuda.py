@@ -34,6 +34,7 @@ class CudaKernels(Kernels):
     attend_packed = staticmethod(triton_packed.attend_packed)  # type: ignore[assignment]
     attend_latents = staticmethod(triton_latents.attend_latents)  # type: ignore[assignment]
     rms_norm = staticmethod(triton_pointwise.rms_norm)  # type: ignore[assignment]
+    gated_norm = staticmethod(triton_pointwise.gated_norm)  # type: ignore[assignment]
     rotate_and_cache = staticmethod(triton_pointwise.rotate_and_cache)  # type: ignore[assignment]
     choose = staticmethod(triton_routing.choose)
     routes = staticmethod(triton_routing.routes)  # type: ignore[assignment]

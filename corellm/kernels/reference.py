@@ -93,6 +93,11 @@ class Kernels:
         wide, weight = x.float(), weight.float() + offset if offset else weight
         return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
+    def gated_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """The RMS norm of each head of [tokens, heads * len(weight)], times the SiLU of `gate`."""
+        heads = self.rms_norm(x.unflatten(1, (-1, len(weight))), weight, eps)
+        return heads.flatten(1) * F.silu(gate)
+
     def gate(self, x: Tensor, activation: str) -> Tensor:
         """Multiply the second half of each row by the activation of the first."""
         gate, up = x.chunk(2, dim=-1)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from corellm.kernels import gpu
+from corellm.kernels import gluon_prompts, gpu
 from corellm.kernels.attention_shapes import Shape, shapes
 from corellm.kernels.batch import Batch
 from corellm.kernels.tiles import Tiler
@@ -159,7 +159,14 @@ def attend(
         at_once = max(1, device.multiprocessors // (kv_heads * splits))
         kernel = _attend_shared[min(len(tiles.shared), at_once) * kv_heads, splits]
         launch(kernel, shared, tiles.shared, len(tiles.shared), own_lines)
-    if count := len(tiles.wide):
+    if (count := len(tiles.wide)) and wide.warps == 12:
+        gluon_prompts.attend_prompts[min(count * kv_heads, device.multiprocessors),](
+            query, cache, out, batch.slots, batch.positions, batch.block_table, tiles.wide,
+            count * kv_heads, query.stride(0), batch.block_table.stride(0), scale,
+            *line_strides(cache), kv_heads, group, dim, batch.block_size, wide.keys, wide.stages,
+            num_warps=4, maxnreg=168, **chained(cache.device),
+        )  # fmt: skip
+    elif count:
         launch(
             _attend_whole[count * kv_heads,],
             programs.wide if invariant else wide,

@@ -37,6 +37,33 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tens
 
 
 @triton.jit
+def _gated_norm(
+    x: tl.tensor, gate: tl.tensor, weight: tl.tensor, out: tl.tensor, gate_stride: int, eps: float,
+    HEADS: tl.constexpr, DIM: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, DIM_BLOCK)[None, :]
+    head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
+    at, live = head * DIM + column, (head < HEADS) & (column < DIM)
+    gain = tl.load(weight + column + head * 0, live, 0.0).to(tl.float32)
+    await_inputs(CHAINED)
+    value = tl.load(x + token * HEADS * DIM + at, live, 0.0).to(tl.float32)
+    opening = tl.load(gate + token * gate_stride + at, live, 0.0).to(tl.float32)
+    value *= tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / DIM + eps) * gain
+    tl.store(out + token * HEADS * DIM + at, value * opening * tl.sigmoid(opening), live)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x, gate = x.contiguous(), gate if gate.stride(1) == 1 else gate.contiguous()
+    out, dim, heads = torch.empty_like(x), len(weight), x.shape[1] // len(weight)
+    _gated_norm[len(x), -(-heads // 16)](
+        x, gate, weight, out, gate.stride(0), eps, heads, dim, 16, triton.next_power_of_2(dim),
+        **chained(x.device),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
 def _silu_gate(
     x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
 ) -> None:

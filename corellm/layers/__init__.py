@@ -23,7 +23,7 @@ from corellm.layers.linear import (
     projections,
 )
 from corellm.layers.model import Encoder, Model
-from corellm.layers.norm import RMSNorm, ZeroCenteredRMSNorm
+from corellm.layers.norm import GatedRMSNorm, RMSNorm, ZeroCenteredRMSNorm
 from corellm.layers.parallel import Group
 from corellm.layers.recurrent import GatedDeltaRule, ShortConvolution
 from corellm.layers.rotary import Rotary
@@ -43,6 +43,7 @@ __all__ = [
     "Experts",
     "GatedDeltaRule",
     "GatedMLP",
+    "GatedRMSNorm",
     "Group",
     "LatentAttention",
     "LayerContext",

@@ -25,6 +25,18 @@ class ZeroCenteredRMSNorm(RMSNorm):
         return self._kernels.rms_norm(x, self.weight, self.eps, 1.0)
 
 
+class GatedRMSNorm(RMSNorm):
+    """Takes [tokens, heads * size]. Each head gets the norm, times the SiLU of its `gate`."""
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:  # type: ignore[override]
+        if x.ndim != 2 or x.shape[1] % len(self.weight) or gate.shape != x.shape:
+            raise RuntimeError(
+                f"The norm takes two tensors of [tokens, heads * {len(self.weight)}], and got "
+                f"{list(x.shape)} and {list(gate.shape)}."
+            )
+        return self._kernels.gated_norm(x, gate, self.weight, self.eps)
+
+
 def is_plain(norm: object) -> TypeGuard[RMSNorm]:
     """Whether `norm` is an unchanged RMSNorm, so that a fused kernel may stand in for it."""
     if type(norm) is not RMSNorm or "forward" in vars(norm):

@@ -82,6 +82,7 @@ def recurrent(kernels, dtype):
     rule = DeltaRule(torch.empty(2, 4, 128, 128), ring, torch.empty(4), torch.empty(4), 2)
     kernels.gated_delta(kernels.convolve(x, x[:4], ring, batch, True), x[:, :8], rule, batch)
     kernels.rms_norm(x, x[0], 1e-6, 1.0)
+    kernels.gated_norm(x, x, x[0, :128], 1e-6)
 
 
 def latents(kernels, dtype):

@@ -15,6 +15,7 @@ from corellm.errors import ModelLoadError
 from corellm.layers import CausalLM, LayerContext
 from corellm_multimodal._options import placeholder_ids
 from corellm_multimodal._tower import decoder_inputs, without_decoder
+from corellm_multimodal._windows import see, upload
 
 _QWEN2, _QWEN3 = "corellm_qwen2.model:Qwen2ForCausalLM", "corellm_qwen3.model:Qwen3ForCausalLM"
 _DECODERS = {
@@ -62,14 +63,18 @@ class Multimodal(CausalLM):
     def encode(self, payload: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self._encodes:
             return {}
-        inputs = {name: values.to(self._device) for name, values in payload.items()}
-        ids, dtype = inputs["input_ids"][0], self.tower.dtype
+        inputs, dtype = {n: upload(t, self._device) for n, t in payload.items()}, self.tower.dtype
         inputs = {n: t.to(dtype) if t.is_floating_point() else t for n, t in inputs.items()}
+        ids = payload["input_ids"][0]
+        is_item = upload(torch.isin(ids, ids.new_tensor(self._placeholders)), self._device)
+        if self.tower.config.model_type == "qwen2_5_vl":
+            kind, more = ("image", "") if "pixel_values" in inputs else ("video", "_videos")
+            grid = payload[f"{kind}_grid_thw"][0]
+            seen = see(self.tower.visual, inputs[f"pixel_values{more}"], grid)
+            embeds = seen[(is_item.cumsum(0) - 1).clamp_(min=0)] * is_item[:, None]
+            return {"embeds": embeds, "has_embeds": is_item}
         reached = decoder_inputs(self.tower, inputs)
-        embeds, is_item = (
-            reached["inputs_embeds"][0],
-            torch.isin(ids, ids.new_tensor(self._placeholders)),
-        )
+        embeds = reached["inputs_embeds"][0]
         named = {"embeds": embeds, "has_embeds": is_item}
         if levels := reached.get("deepstack_visual_embeds"):
             named["levels"] = embeds.new_zeros(len(ids), len(levels), embeds.shape[1])

@@ -17,6 +17,7 @@ from PIL import Image
 from corellm import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
 from corellm.batch.labels import Labeller
 from corellm.testing import metric
+from corellm_multimodal._windows import see
 
 SEEING = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "llava", "idefics3"]
 SPLITS = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
@@ -232,6 +233,21 @@ def test_the_decoder_alone(tiny_of, picture, options):
         tiny.check(llm.chat([user("Only text")], GREEDY)[0])
         with pytest.raises(ValueError, match=next(iter(options))):
             llm.chat([user(picture())])
+
+
+@pytest.mark.parametrize("grid", [(1, 2, 2), (1, 8, 4), (3, 10, 14), (2, 2, 18)], ids=str)
+def test_windows_of_every_size_in_several_frames(qwen, grid):
+    visual, grid = qwen.model.model.visual, torch.tensor(grid)
+    pixels = torch.randn(grid.prod(), visual.patch_embed.proj.weight[0].numel())
+    expected = visual(pixels, grid[None]).pooler_output
+    torch.testing.assert_close(see(visual, pixels, grid), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_decoder_alone_needs_no_processor(qwen, tmp_path):
+    ignored = shutil.ignore_patterns("*processor_config.json")
+    folder = shutil.copytree(qwen.folder, tmp_path / "text", ignore=ignored)
+    with LLM(folder, device="cpu", dtype="float32", language_model_only=True) as llm:
+        qwen.check(llm.generate("Only text", GREEDY)[0])
 
 
 @pytest.mark.parametrize("split", SPLITS, ids=str)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from corellm.errors import ModelLoadError
@@ -11,6 +10,7 @@ from corellm.layers import (
     Batch,
     ColumnLinear,
     GatedDeltaRule,
+    GatedRMSNorm,
     LayerContext,
     RMSNorm,
     RowLinear,
@@ -35,7 +35,7 @@ class DeltaNet(nn.Module):
         self.rule = GatedDeltaRule(context, key_heads, heads, *dims, state_dtype=_STATE_TYPES[name])
         self.in_proj = ColumnLinear(context, config.hidden_size, self.stored(keys, values, heads))
         self.conv1d = ShortConvolution(context, (keys, keys, values), config.linear_conv_kernel_dim)
-        self.norm = RMSNorm(context, dims[1], config.rms_norm_eps)
+        self.norm = GatedRMSNorm(context, dims[1], config.rms_norm_eps)
         self.out_proj = RowLinear(context, values, config.hidden_size)
         self._sizes = [size // context.group.size for size in (keys, keys, values, values)]
 
@@ -50,8 +50,7 @@ class DeltaNet(nn.Module):
         sizes = [sum(self._sizes[:3]), self._sizes[3], 2 * self.rule.heads]
         qkv, z, gates = self.project(x, norm).split(sizes, dim=1)
         mixed = self.rule(self.conv1d(qkv, batch), gates, batch)
-        mixed = self.norm(mixed.view(len(x), self.rule.heads, -1)).flatten(1)
-        return self.out_proj(mixed * F.silu(z), residual)
+        return self.out_proj(self.norm(mixed, z), residual)
 
 
 class InterleavedDeltaNet(DeltaNet):
