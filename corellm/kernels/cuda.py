@@ -26,6 +26,7 @@ from corellm.kernels.triton_blocks import Blocks
 from corellm.kernels.triton_matmul import product
 
 _SILU = ("silu", "swish")
+_ROUTER_OUTPUTS = 1024  # For so few logits, starting early gains more than cuBLAS would.
 
 
 class CudaKernels(Kernels):
@@ -84,7 +85,8 @@ class CudaKernels(Kernels):
         return product(blocks, x.contiguous(), weight, residual, adds=True)
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        if (blocks := self._blocks(x, weight)) and x.ndim == 2 and blocks.rows <= self._head_rows:
+        most = math.inf if len(weight) <= _ROUTER_OUTPUTS else self._head_rows
+        if (blocks := self._blocks(x, weight)) and x.ndim == 2 and blocks.rows <= most:
             out = x.new_empty(len(x), len(weight), dtype=torch.float32)
             return product(blocks, x.contiguous(), weight, out)
         if x.dtype == torch.float32 or not x.is_cuda:

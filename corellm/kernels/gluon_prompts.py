@@ -1,22 +1,28 @@
 """Attention for wide tiles on Hopper, in Gluon, which is Triton with the scheduling left to us.
 
 A program has three groups of four warps. One copies keys and values into a ring in shared memory.
-The other two take half of a tile's rows each, and work out one step's softmax while the matrix
-unit multiplies the step before it. Plain Triton does these things one after another.
+The other two take half of a tile's rows each, and one works out a softmax while the other has the
+matrix unit. In plain Triton, all the warps of a program do the same thing at the same time.
 """
 
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from corellm.kernels.triton_chain import await_inputs
+from corellm.kernels import gpu
+from corellm.kernels.batch import Batch
+from corellm.kernels.triton_chain import await_inputs, chained
+from corellm.kernels.triton_pointwise import line_strides
 from corellm.kernels.triton_softmax import LOG2_E, TILE
 
-ROWS = 128
-_HALF = gl.constexpr(ROWS // 2)
-_load_later = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)  # renamed
+_ROWS = 128
+_HALF = gl.constexpr(_ROWS // 2)
+_RINGS = {64: (128, 5), 128: (128, 5), 256: (64, 4)}  # by head size: keys in a place, and places
+# Later releases of Triton have this under the shorter name.
+_load_later = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.constexpr_function
@@ -123,15 +129,13 @@ def _advance(
     state: gl.tuple, query: gl.shared_memory_descriptor, ring: gl.tuple, copy: int,
     last_seen: gl.tensor, factor: float, MASKED: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Weigh the keys of `copy`, and meanwhile add up the values of the keys before them."""
+    """Weigh the keys of `copy`, and add up the values of the keys before them."""
     acc, earlier, top, total = state
     scoring = _start_scores(query, ring, copy)
     adding = hopper.warpgroup_mma(earlier, _take(ring, copy - 1), acc, is_async=True)
     scores = hopper.warpgroup_mma_wait(1, [scoring])
     _give_back(ring, copy)
     weights, fade, top, total = _weigh(scores, top, total, last_seen, factor, MASKED)
-    if ring[0].shape[0] != 5:
-        _take(ring, copy - 1)
     acc, weights = hopper.warpgroup_mma_wait(0, [adding, weights])
     _give_back(ring, copy - 1)
     return acc * _by_row(fade, acc), _as_operand(weights, acc, query.dtype), top, total
@@ -160,7 +164,10 @@ def _attend_half(
 
         scores = hopper.warpgroup_mma_wait(0, [_start_scores(query, ring, copies)])
         _give_back(ring, copies)
-        top, total = gl.full([_HALF], -1e30, gl.float32, BY_ROW), gl.zeros([_HALF], gl.float32, BY_ROW)
+        top, total = (
+            gl.full([_HALF], -1e30, gl.float32, BY_ROW),
+            gl.zeros([_HALF], gl.float32, BY_ROW),
+        )
         weights, _, top, total = _weigh(scores, top, total, position, factor, True)
         acc = gl.zeros([_HALF, DIM], gl.float32, _in_product(DIM))
         state = acc, _as_operand(weights, acc, query.dtype), top, total
@@ -182,7 +189,7 @@ def _attend_half(
     do_not_specialize=["head_lines", "table_width", "jobs"],
     do_not_specialize_on_alignment=["tiles", "slots", "positions"],
 )
-def attend_prompts(
+def _attend_prompts(
     queries: gl.tensor, cache: gl.tensor, out: gl.tensor, slots: gl.tensor, positions: gl.tensor,
     block_table: gl.tensor, tiles: gl.tensor, jobs: int, query_stride: int, table_width: int,
     scale: float, head_lines: int, BLOCK_LINES: gl.constexpr,
@@ -211,5 +218,24 @@ def attend_prompts(
             (_copy, (step, ring, pages, KV_HEADS, PAGE, BLOCK_LINES)),
         ],
         [4, 4],
-        [224, 56],
+        [224, 56],  # registers for each thread; the first group gets the rest
     )
+
+
+def suits(query: Tensor, cache: Tensor, rows: int) -> bool:
+    """For tiles of that many rows, with no window, soft cap or sink."""
+    is_half = cache.dtype == query.dtype and cache.itemsize == 2
+    is_hopper = gpu.describe(cache.device).generation == 9
+    return is_hopper and is_half and rows == _ROWS and query.shape[2] in _RINGS
+
+
+def attend_prompts(
+    query: Tensor, cache: Tensor, out: Tensor, batch: Batch, tiles: Tensor, scale: float
+) -> None:
+    (_, heads, dim), kv_heads, table = query.shape, cache.shape[1], batch.block_table
+    jobs = len(tiles) * kv_heads
+    _attend_prompts[min(jobs, gpu.describe(cache.device).multiprocessors),](
+        query, cache, out, batch.slots, batch.positions, table, tiles, jobs, query.stride(0),
+        table.stride(0), scale, *line_strides(cache), kv_heads, heads // kv_heads, dim,
+        batch.block_size, *_RINGS[dim], num_warps=4, maxnreg=168, **chained(cache.device),
+    )  # fmt: skip

@@ -1,6 +1,7 @@
 """Paged attention in Triton, over the three lists of tiles.py.
 
 The kernels for wide and shared tiles are here, and triton_decode.py has the one for narrow tiles.
+On Hopper, gluon_prompts.py takes most models' wide tiles.
 """
 
 from typing import Any
@@ -159,20 +160,12 @@ def attend(
         at_once = max(1, device.multiprocessors // (kv_heads * splits))
         kernel = _attend_shared[min(len(tiles.shared), at_once) * kv_heads, splits]
         launch(kernel, shared, tiles.shared, len(tiles.shared), own_lines)
-    if (count := len(tiles.wide)) and wide.warps == 12:
-        gluon_prompts.attend_prompts[min(count * kv_heads, device.multiprocessors),](
-            query, cache, out, batch.slots, batch.positions, batch.block_table, tiles.wide,
-            count * kv_heads, query.stride(0), batch.block_table.stride(0), scale,
-            *line_strides(cache), kv_heads, group, dim, batch.block_size, wide.keys, wide.stages,
-            num_warps=4, maxnreg=168, **chained(cache.device),
-        )  # fmt: skip
+    count, is_plain = len(tiles.wide), not (invariant or window or soft_cap) and sinks is None
+    if count and is_plain and gluon_prompts.suits(query, cache, wide.rows):
+        gluon_prompts.attend_prompts(query, cache, out, batch, tiles.wide, scale)
     elif count:
-        launch(
-            _attend_whole[count * kv_heads,],
-            programs.wide if invariant else wide,
-            tiles.wide,
-            invariant,
-        )
+        shape = programs.wide if invariant else wide
+        launch(_attend_whole[count * kv_heads,], shape, tiles.wide, invariant)
     if (count := len(tiles.narrow)) and invariant:
         launch(_attend_whole[count * kv_heads,], narrow, tiles.narrow, invariant)
     elif count:

@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from corellm.kernels import gpu
 from corellm.kernels.batch import Batch
 from corellm.kernels.recurrent import DeltaRule
 from corellm.kernels.triton_chain import await_inputs, chained
-from corellm.kernels.triton_delta_chunks import log_fade, prepare_chunks, run_chunks, unit
+from corellm.kernels.triton_delta_chunks import log_fade, prepare_chunks, run_chunks, unit_length
 
-TOKEN, CHUNK = (32, 4), (32, 4, 2)
-_PROMPTS_AT_ONCE = 8
+_COLUMNS, _PROMPTS_AT_ONCE = 64, 8
 
 
 @triton.jit(
@@ -56,13 +56,13 @@ def _by_token(
         gate = tl.where(is_new, gates + token * gate_stride, kept + KEYS + VALUES) + head
         key, value = tl.load(kv + key_at, k < K, 0.0), tl.load(kv + KEYS + value_at, v < V, 0.0)
         write, forget = tl.load(gate), tl.load(gate + HEADS)
-        query = unit(tl.load(given + key_at, (k < K) & is_new, 0.0)) * K**-0.5
+        query = unit_length(tl.load(given + key_at, (k < K) & is_new, 0.0)) * K**-0.5
         if position >= first_draft:  # The ring is large enough that no program reads this entry.
             tl.store(kept + key_at, key, k < K)
             tl.store(kept + KEYS + value_at, value, v < V)
             tl.store(kept + KEYS + VALUES + head, write)
             tl.store(kept + KEYS + VALUES + HEADS + head, forget)
-        unit_key = unit(key)[:, None]
+        unit_key = unit_length(key)[:, None]
         state *= tl.exp(log_fade(forget, log_rate, bias))
         change = value.to(tl.float32) - tl.sum(state * unit_key, 0)
         state += unit_key * (change * tl.sigmoid(write.to(tl.float32)))[None, :]
@@ -81,12 +81,11 @@ def gated_delta(
     is_decoding = batch.tiles is not None and len(batch.tiles.wide) == 0
     has_chunks = len(qkv) > size and not (invariant or is_decoding)
     sizes = rule.key_heads, heads, key_dim, value_dim, max(16, triton.next_power_of_2(key_dim))
-    columns, warps = TOKEN
-    _by_token[-(-value_dim // columns), heads, len(bounds)](
+    _by_token[-(-value_dim // _COLUMNS), heads, len(bounds)](
         qkv, gates, out, rule.states, rule.log_rates, rule.biases, bounds, batch.cache_index,
-        gates.stride(0), rule.states.stride(0), size if has_chunks else 2**30, *sizes, columns,
+        gates.stride(0), rule.states.stride(0), size if has_chunks else 2**30, *sizes, _COLUMNS,
         batch.positions, batch.num_absorbed, batch.num_known, rule.drafts, rule.drafts.stride(0),
-        len(qkv), size, num_warps=warps, **chained(qkv.device),
+        len(qkv), size, **chained(qkv.device),
     )  # fmt: skip
     if has_chunks:
         _by_chunk(qkv, gates, out, rule, batch, sizes)
@@ -109,9 +108,10 @@ def _by_chunk(
         gates.stride(0), *sizes, bits, **chain,
     )  # fmt: skip
     requests, most_requests = len(bounds) - 1, triton.next_power_of_2(len(batch.block_table))
-    columns, warps, stages = CHUNK
+    is_roomy = gpu.describe(qkv.device).is_roomy and qkv.itemsize == 2
+    columns, stages = (64, 3) if is_roomy else (32, 2)
     run_chunks[-(-value_dim // columns), heads, min(requests, _PROMPTS_AT_ONCE)](
         qkv, out, rule.states, bounds, batch.cache_index, *prepared, tokens, requests,
         rule.states.stride(0), rule.drafts.shape[1], most_requests, *sizes, columns, bits,
-        num_warps=warps, num_stages=stages, **chain,
+        num_stages=stages, **chain,
     )  # fmt: skip

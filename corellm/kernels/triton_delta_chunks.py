@@ -15,7 +15,7 @@ _EPS = tl.constexpr(UNIT_EPS)
 
 
 @triton.jit
-def unit(x: tl.tensor) -> tl.tensor:
+def unit_length(x: tl.tensor) -> tl.tensor:
     x = x.to(tl.float32)
     return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + _EPS)
 
@@ -64,8 +64,8 @@ def prepare_chunks(
     in_keys, key_at = is_token[:, None] & (k[None, :] < K), head // SHARERS * K + k[None, :]
     await_inputs(CHAINED)
     given = qkv + token[:, None] * (2 * KEYS + HEADS * V) + key_at
-    queries = (unit(tl.load(given, in_keys, 0.0)) * K**-0.5).to(TYPE)
-    keys = unit(tl.load(given + KEYS, in_keys, 0.0)).to(TYPE)
+    queries = (unit_length(tl.load(given, in_keys, 0.0)) * K**-0.5).to(TYPE)
+    keys = unit_length(tl.load(given + KEYS, in_keys, 0.0)).to(TYPE)
     if head % SHARERS == 0:
         tl.store(units + token[:, None] * 2 * KEYS + key_at, queries, in_keys)
         tl.store(units + token[:, None] * 2 * KEYS + KEYS + key_at, keys, in_keys)
@@ -86,7 +86,7 @@ def prepare_chunks(
     overlaps = tl.dot(keys, tl.trans(keys), input_precision="ieee") * fades * writes[:, None]
     # A product would carry one request's NaN to the others. Its own keys and gates still have it.
     counts = sees & (within[:, None] > within[None, :]) & (overlaps == overlaps)
-    FINE: tl.constexpr = tl.float32 if TYPE == tl.float32 else tl.float16
+    FINE: tl.constexpr = tl.float32 if TYPE.is_fp32() else tl.float16
     inverse = _invert(tl.where(counts, overlaps, 0.0), BITS, FINE) * writes[None, :]
     tl.store(at, tl.where(sees, inverse, 0.0), is_token[:, None])
 
@@ -124,7 +124,9 @@ def run_chunks(
             in_keys, in_values = is_own & (k[None, :] < K), is_own & (v[None, :] < V)
             queries = tl.load(units + token * 2 * KEYS + key_at, in_keys, 0.0)
             keys = tl.load(units + token * 2 * KEYS + KEYS + key_at, in_keys, 0.0)
-            values = tl.load(qkv + token * (2 * KEYS + VALUES) + 2 * KEYS + value_at, in_values, 0.0)
+            values = tl.load(
+                qkv + token * (2 * KEYS + VALUES) + 2 * KEYS + value_at, in_values, 0.0
+            )
             mixer = mixers + (((head * tokens + token) * 2) << BITS) + within[None, :]
             inverse, scores = tl.load(mixer, is_own, 0.0), tl.load(mixer + (1 << BITS), is_own, 0.0)
             so_far = tl.load(faded + head * tokens + token, is_own, 0.0)

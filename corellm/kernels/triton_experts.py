@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from corellm.kernels import gpu
 from corellm.kernels.experts import Routes
 from corellm.kernels.triton_chain import await_inputs, chained
 from corellm.kernels.triton_matmul import finish_product, weight_rows
@@ -66,17 +67,19 @@ def routed_product(x: Tensor, weight: Tensor, routes: Routes, gated: bool) -> Te
     out = x.new_empty(pairs, height // (1 + gated))
     sizes, launch = (out.shape[1], inputs, pairs, pairs // len(x)), chained(x.device)
     if routes.tile_experts is None:
-        depth = 512 if inputs % 512 == 0 else 256
-        _each_pair[-(-height // 8), pairs](
-            x, weight, out, routes.experts, *sizes, routes.count, 8, depth, gated, **launch
+        depth = 1024 if inputs > 512 else 256
+        _each_pair[-(-height // 4), pairs](
+            x, weight, out, routes.experts, *sizes, routes.count, 4, depth, gated, **launch
         )
         return out
-    columns, depth = (128, 64) if routes.tile >= 64 else (64, 128)
+    columns, depth, stages = (128, 64, 3) if routes.tile >= 64 else (64, 128, 3)
+    if routes.tile == 128 and x.itemsize == 2 and gpu.describe(x.device).is_roomy:
+        columns, stages = 256, 4
     depth //= x.itemsize // 2  # float32 takes twice the shared memory
     blocks = -(-height // columns)
     _grouped[len(routes.tile_experts) * blocks,](
         x, weight, out, routes.order, routes.tile_experts, *sizes, blocks,
         routes.tile, columns, depth, inputs % depth == 0, gated,
-        num_warps=8 if routes.tile == 128 else 4, num_stages=3, **launch,
+        num_warps=8 if routes.tile == 128 else 4, num_stages=stages, **launch,
     )  # fmt: skip
     return out

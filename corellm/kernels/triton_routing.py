@@ -111,7 +111,8 @@ def routes(experts: Tensor, count: int, invariant: bool = False) -> Routes:
     pairs = len(experts)
     if pairs <= max(8, count // 4) and not invariant:  # So few pairs rarely share an expert.
         return Routes(experts, count)
-    tile = 64 if invariant else min(128, max(16, triton.next_power_of_2(pairs // count)))
+    usual = 3 * pairs // (2 * count)  # Most experts should fit one tile, and so be read once.
+    tile = 64 if invariant else min(128, max(16, triton.next_power_of_2(usual)))
     tiles = min(pairs, pairs // tile + count)
     order, tile_experts = (experts.new_empty(n, dtype=torch.int32) for n in (tiles * tile, tiles))
     _sort_pairs[count + 1,](

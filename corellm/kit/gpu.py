@@ -9,4 +9,12 @@ from corellm.kernels.gpu import Gpu, describe
 from corellm.kernels.triton_chain import await_inputs, chained, prefetch
 from corellm.kernels.triton_matmul import finish_product, weight_rows
 
-__all__ = ["Gpu", "await_inputs", "chained", "describe", "finish_product", "prefetch", "weight_rows"]
+__all__ = [
+    "Gpu",
+    "await_inputs",
+    "chained",
+    "describe",
+    "finish_product",
+    "prefetch",
+    "weight_rows",
+]

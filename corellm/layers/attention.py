@@ -88,16 +88,25 @@ class Attention(nn.Module):
         self, qkv: Tensor, batch: Batch, head_norms: tuple[Norm, Norm] | None = None
     ) -> Tensor:
         """`head_norms` apply to each query head and each key head. `qkv` may be overwritten."""
+        own, query = batch.for_layer(self), self.remember(qkv, batch, head_norms)
+        if not self.causal:
+            return self._kernels.attend_packed(query, self.kv_heads, own, self._scale).flatten(1)
+        return self._attend(query, own)
+
+    def remember(
+        self, qkv: Tensor, batch: Batch, head_norms: tuple[Norm, Norm] | None = None
+    ) -> Tensor:
+        """The first half of `forward`: cache the keys and values, and return the turned queries.
+
+        A layer that is not causal has no cache, and returns all three.
+        """
         qkv = qkv.view(qkv.shape[0], -1, self.head_dim)
         norms = None if head_norms is None else self._fuse_or_apply(qkv, *head_norms)
-        batch = batch.for_layer(self)
+        batch, scales = batch.for_layer(self), self._cache_scales
         angles, placed = (None, batch) if self._rotary is None else self._rotary._look_up(batch)
         if not self.causal:
-            qkv = self._kernels.rotate(qkv, self.kv_heads, placed, angles, norms)
-            return self._kernels.attend_packed(qkv, self.kv_heads, batch, self._scale).flatten(1)
-        scales = self._cache_scales
-        query = self._kernels.rotate_and_cache(qkv, self._cache, placed, angles, norms, scales)
-        return self._attend(query, batch)
+            return self._kernels.rotate(qkv, self.kv_heads, placed, angles, norms)
+        return self._kernels.rotate_and_cache(qkv, self._cache, placed, angles, norms, scales)
 
     def attend_again(self, query: Tensor, batch: Batch) -> Tensor:
         """For a later layer that shares this one's keys and values, and brings only its queries."""

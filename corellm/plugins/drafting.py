@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from corellm.plugins.protocols import RequestView
+from corellm.plugins.protocols import ModelExtension, RequestView
 
 if TYPE_CHECKING:
     import numpy as np
@@ -50,11 +50,16 @@ class DraftRuntime(Protocol):
     """Rank 0's part of the model. A hook on one of its layers may fill `Batch.outputs`."""
 
     def load_model(
-        self, model: str | None, revision: str | None = None, build: Builder | None = None
+        self,
+        model: str | None,
+        revision: str | None = None,
+        build: Builder | None = None,
+        extension: ModelExtension | None = None,
     ) -> DraftModel:
         """Load a folder or hub id of any registered architecture. Call this from `attach`.
 
         With `build`, the model is the one that it returns. None then names the target's own files.
+        With an `extension`, the model has graphs for it off and on. It gets `wants` and `bind`.
         """
 
     def whole_weight(self, layer: Any) -> Tensor:

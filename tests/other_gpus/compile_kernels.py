@@ -30,11 +30,11 @@ from corellm_guided._kernel import mask_logits
 from corellm_lora import _triton_ops as lora
 from corellm_lora._store import Store
 from corellm_lora._targets import find_targets
-from corellm_quantization._kernels.cuda import CudaProduct
+from corellm_quantization._kernels import cuda as quantized_kernels
 from corellm_quantization._layout import Code, Packed
 
 BF16, FP32, E4M3 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
-HOPPER_ONLY = {"_gated_product"}  # `products` shows that other GPUs never launch these
+HOPPER_ONLY = {"_gated_product", "_attend_prompts"}
 
 
 class AbsentGpu:
@@ -45,15 +45,16 @@ class AbsentGpu:
         self.get_current_device = self.get_current_stream = lambda *_: 0
 
 
-def all_kernels():
+def all_kernels(capability):
     """The names of the Triton functions that the product's source launches on a grid."""
     packages = [name for name in sys.modules if re.fullmatch(r"corellm(_\w+)?", name)]
     installed = importlib.metadata.entry_points(group="corellm")
     names = {*packages, *(entry.module.partition(".")[0] for entry in installed)}
     folders = [Path(importlib.util.find_spec(name).origin).parent for name in names]
     source = "".join(path.read_text() for folder in folders for path in folder.rglob("*.py"))
-    defined = re.findall(r"@triton\.jit.*?\ndef (\w+)\(", source, re.S)
-    return {name for name in defined if re.search(rf"\b{name}\[", source)} - HOPPER_ONLY
+    defined = re.findall(r"@(?:triton|gluon)\.jit.*?\ndef (\w+)\(", source, re.S)
+    launched = {name for name in defined if re.search(rf"\b{name}\[", source)}
+    return launched if capability == 90 else launched - HOPPER_ONLY
 
 
 def attention(kernels, dtype, dim, *extras, cached=None):
@@ -119,25 +120,26 @@ def experts(kernels, dtype, tokens):
 
 
 def packed(code, group):
-    rows, groups = 1024, 512 // group
-    codes = torch.empty(rows, 512 // code.per_byte, dtype=torch.uint8)
+    rows, groups = 1024, 1024 // group
+    codes = torch.empty(rows, 1024 // code.per_byte, dtype=torch.uint8)
+    words = codes.view(torch.int16) if code.per_byte == 2 else codes
     if code == Code.TABLE4:
-        tables = torch.empty(16), torch.empty(256), torch.empty(rows)
-        return Packed(code, group, codes, codes[:, :groups], None, *tables)
-    zeros = torch.empty(rows, groups, dtype=torch.int8) if code == Code.INT4 else None
-    return Packed(code, group, codes, torch.empty(rows, groups), zeros)
+        tables = torch.randn(16), torch.empty(256), torch.empty(rows)
+        return Packed(code, group, words, codes[:, :groups], None, *tables)
+    zeros = torch.empty(rows, groups) if code == Code.INT4 else None
+    return Packed(code, group, words, torch.empty(rows, groups), zeros)
 
 
 def quantized(kernels, capability):
     """Each kind of code takes another shape of tile, since every launch is slow to compile."""
     for code, group, rows in [
-        *((Code.INT4, 128, 8), (Code.TABLE4, 16, 64)),
+        *((Code.INT4, 128, 8), (Code.TABLE4, 16, 64), (Code.TABLE4, 16, 700)),
         *((Code.INT8, 512, 200), (Code.FP8, 128, 200)),
     ]:
         rounds = code != Code.FP8 or capability >= 89
-        product = CudaProduct(packed(code, group), BF16, False, rounds)
-        x = torch.empty(rows, 512, dtype=BF16)
-        product.run(x[:1], x[:1], None, (x[0], 1e-6), gated=True, adds=False)
+        product = quantized_kernels.CudaProduct(packed(code, group), BF16, False, rounds)
+        x = torch.empty(rows, 1024, dtype=BF16)
+        product.run(x[:1], x[:1], None, None, gated=True, adds=False)
         product.run(x, x, x[0], None, gated=False, adds=True)
     product.dequantize()
     for tokens in (1, 128, 1024):
@@ -145,7 +147,7 @@ def quantized(kernels, capability):
 
 
 def main(capability):
-    shared, run = dict.fromkeys(all_kernels()), triton.JITFunction.run
+    shared, run = dict.fromkeys(all_kernels(capability)), triton.JITFunction.run
 
     def compile_only(kernel, *arguments, **options):
         for parameter, value in zip(kernel.params, arguments, strict=False):
@@ -155,12 +157,13 @@ def main(capability):
 
     triton.runtime.driver.set_active(AbsentGpu(capability))
     triton.JITFunction.run = compile_only
-    gpu.describe = lambda device: gpu.Gpu(108, capability // 10)
+    gpu.describe = quantized_kernels.describe = lambda device: gpu.Gpu(132, capability // 10)
     fastest, invariant = CudaKernels(), InvariantCudaKernels()
     attention(fastest, BF16, 128, None)
     attention(fastest, BF16, 256, 512, 30.0, torch.empty(8))
     attention(fastest, FP32, 256, None)
     attention(invariant, BF16, 128, None)
+    attention(fastest, BF16, 256, None)
     for rows in (1, 8, 8192):
         products(fastest, BF16, rows)
         products(invariant, BF16, rows)

@@ -1,4 +1,4 @@
-"""Every kernel compiles for Ampere and Ada, and fits their shared memory. No GPU is needed."""
+"""Every kernel compiles for Ampere, Ada and Hopper, and fits their shared memory, with no GPU."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize(("capability", "kib"), [(80, 163), (89, 99)])
+@pytest.mark.parametrize(("capability", "kib"), [(80, 163), (89, 99), (90, 227)])
 def test_every_kernel_compiles_and_fits(capability, kib):
     """A new kernel fails this until compile_kernels.py launches it."""
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]

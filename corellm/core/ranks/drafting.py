@@ -16,6 +16,7 @@ from corellm.core.readout.proposer import LoadedDraftModel
 from corellm.core.settings import model_length
 from corellm.layers import CausalLM, Group, ShardedLayer, Stage, projections
 from corellm.layers.files import StoredFiles, stored_shapes
+from corellm.plugins import ModelExtension
 from corellm.plugins.drafting import Builder
 
 
@@ -24,7 +25,11 @@ class DraftLoader:
         self._rank, self.target = rank, rank.runner.model
 
     def load_model(
-        self, model: str | None, revision: str | None = None, build: Builder | None = None
+        self,
+        model: str | None,
+        revision: str | None = None,
+        build: Builder | None = None,
+        extension: ModelExtension | None = None,
     ) -> LoadedDraftModel:
         """Its KV uses the target's block ids."""
         rank, settings = self._rank, self._rank.settings
@@ -48,7 +53,8 @@ class DraftLoader:
             raise ValueError(f"{model} keeps a recurrent state, so it cannot draft.")
         cache.arrange(frees_windows=False)
         vocab_size = settings.vocab_size if build else text_config(config).vocab_size
-        rank.runners.append(ModelRunner(draft, vocab_size, cache, rank.slots, settings, {}))
+        extensions = {type(extension).__name__: extension} if extension else {}
+        rank.runners.append(ModelRunner(draft, vocab_size, cache, rank.slots, settings, extensions))
         return LoadedDraftModel(config, checkpoint and checkpoint.folder, rank.runners[-1])
 
     def _registered_class(self, checkpoint: Checkpoint) -> Any:

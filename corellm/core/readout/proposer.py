@@ -33,7 +33,7 @@ class LoadedDraftModel:
         return self._runner.forward(Rows(slots, starts, counts, shift)).hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._runner.logits(hidden, hidden.new_empty(0))  # It has no extensions to bind.
+        return self._runner.logits(hidden, hidden.new_empty(0))  # No row belongs to a slot.
 
 
 class CheckedProposer:

@@ -73,7 +73,11 @@ def allocate(context: LayerContext, parts: Sequence[Part]) -> Packed:
 
     on_gpu = context.device.type == "cuda"
     is_spread = on_gpu and matrix.code.per_byte == 2
-    width = -(-columns.count // SPAN) * SPAN // 4 if is_spread else columns.count // matrix.code.per_byte
+    width = (
+        -(-columns.count // SPAN) * SPAN // 4
+        if is_spread
+        else columns.count // matrix.code.per_byte
+    )
     zeros_type = torch.float32 if on_gpu else torch.int8  # A GPU prefetches no smaller number.
     packed = Packed(
         matrix.code,

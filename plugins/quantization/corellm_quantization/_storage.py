@@ -58,8 +58,10 @@ class PackedStorage(Storage):
     def add_product(self, residual: Tensor, x: Tensor) -> Tensor:
         fits = residual.shape == (len(x), self._packed.shape[0]) and residual.dtype == self._dtype
         overlaps = x.untyped_storage().data_ptr() == residual.untyped_storage().data_ptr()
-        if overlaps or not (fits and residual.is_contiguous() and self._product.takes(len(x))):
+        if overlaps or not (fits and residual.is_contiguous()):
             return super().add_product(residual, x)
+        if not self._product.takes(len(x)):
+            return residual.addmm_(self._arrange(x), self._product.dequantize().t())
         self._product.run(self._arrange(x), residual, None, None, gated=False, adds=True)
         return residual
 

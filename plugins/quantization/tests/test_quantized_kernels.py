@@ -60,7 +60,8 @@ def random_matrix(outputs, code, group, inputs, has_more, device):
 def for_gpu(packed):
     codes = spread_nibbles(packed.codes) if packed.code.per_byte == 2 else packed.codes
     zeros = None if packed.zeros is None else packed.zeros.float()
-    assert (laid_out := replace(packed, codes=codes, zeros=zeros)).dequantize().equal(packed.dequantize())
+    laid_out = replace(packed, codes=codes, zeros=zeros)
+    assert laid_out.dequantize().equal(packed.dequantize())
     return laid_out
 
 
@@ -137,6 +138,31 @@ def test_experts(build, layout, tokens):
     expected = silu_gate(torch.einsum("pi,poi->po", rows, stack[experts[is_own]]))
     for product in (build.product(packed), Product(packed, build.dtype)):
         build.check(product.run_routed(x, build.routes(experts, 3), gated=True)[is_own], expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "layout",
+    [
+        (Code.INT4, 128, True),
+        (Code.TABLE4, 32, True),
+        (Code.FP8, 128, False),
+        (Code.FP8, 2048, False),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("outputs", [2056, 24576])
+def test_every_cut_of_a_large_matrix(layout, outputs):
+    """Only so many programs show the races between one step's product and the next one's loads."""
+    build, (code, group, has_more) = Build("triton", BF16), layout
+    packed = random_matrix(outputs, code, group, 2048, has_more, build.device)
+    product, matrix = build.product(packed, rounds_inputs=True), packed.dequantize()
+    for rows in (1, 7, 30, 60, 120, 250, 700):
+        x, out = build.normal(rows, 2048), build.normal(rows, outputs)
+        expected = x.float() @ matrix.T + out
+        product.run(x, out, None, None, gated=False, adds=True)
+        most = 0.04 if product.fuses_norm(rows) else 0.01  # Those round their activations too.
+        assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < most
 
 
 def test_a_deterministic_result_does_not_depend_on_the_batch(build):

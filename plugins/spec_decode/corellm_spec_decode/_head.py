@@ -24,6 +24,8 @@ class Head(CausalLM):
         )
         """The hidden state of each token of the next pass. CUDA graphs read it from here."""
         self.choices = engine.vocab_size
+        self.only_caches = False
+        """Whether nothing reads this pass's result, so that it may end once its KV is stored."""
 
     def share_embedding(self) -> None:
         table = self._runtime.whole_weight(self._target_layer("model.embed_tokens"))

@@ -1,5 +1,6 @@
 """Drafts with a head that reads the target's hidden states."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from corellm.layers import upload
-from corellm.plugins import DraftRuntime, DraftStep
+from corellm.plugins import DraftRuntime, DraftStep, ModelExtension
 from corellm_spec_decode._eagle import Eagle, Eagle3
 from corellm_spec_decode._head import Head
 from corellm_spec_decode._mtp import Mtp
@@ -17,10 +18,23 @@ _HEADS = {"eagle": Eagle, "eagle3": Eagle3, "mtp": Mtp}
 _PASS_OVERHEAD = 0.03
 
 
-class HeadProposer(PacedProposer):
-    """The head runs over every token that the target does, even while nothing is drafted.
+class _Resting(ModelExtension):
+    """It is on in the steps that draft nothing."""
 
-    So its KV always comes from the target's true states, and is ready for a prefix hit.
+    head: Head
+    is_on = False
+
+    def wants(self, slots: Sequence[int]) -> bool:
+        return self.is_on
+
+    def bind(self, slots: Tensor | None) -> None:
+        self.head.only_caches = slots is not None
+
+
+class HeadProposer(PacedProposer):
+    """The head stores KV for every token that the target runs, even while nothing is drafted.
+
+    So that KV always comes from the target's true states, and is ready for a prefix hit.
     """
 
     reads_next_token = True
@@ -29,10 +43,12 @@ class HeadProposer(PacedProposer):
     def attach(self, runtime: DraftRuntime) -> None:
         def build(*about: Any) -> Head:
             self._head = _HEADS[self.config.method](self.engine, runtime, *about)
+            self._resting.head = self._head
             return self._head
 
-        self._runtime, config = runtime, self.engine.config
-        self._model = runtime.load_model(self.config.model or None, self.config.revision, build)
+        self._runtime, self._resting, config = runtime, _Resting(), self.engine.config
+        source = self.config.model or None, self.config.revision
+        self._model = runtime.load_model(*source, build, self._resting)
         share = weights_read(config, 1, self._head.choices) / weights_read(config)
         self.pass_cost = _PASS_OVERHEAD + share
 
@@ -42,6 +58,7 @@ class HeadProposer(PacedProposer):
         starts, true_lengths = step.positions[firsts_there], lengths[slots]
         self._head.states[: len(step.positions)] = self._head.read(step.outputs)
         lengths[slots] = starts + 1  # as before the step, so that the same positions run
+        self._resting.is_on = not step.num_drafts
         states = self._model.forward(step.slots, step.starts, step.counts)
         lengths[slots] = true_lengths
         if not step.num_drafts:

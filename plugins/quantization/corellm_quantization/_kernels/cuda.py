@@ -8,16 +8,14 @@ from torch import Tensor
 
 from corellm.kit.gpu import chained, describe
 from corellm.layers import Routes
-from corellm_quantization._kernels import blocks, ptx
+from corellm_quantization._kernels import ptx
 from corellm_quantization._kernels.base import Gain, Product
-from corellm_quantization._kernels.blocks import Blocks, Problem
+from corellm_quantization._kernels.blocks import FEW_ROWS, MOST_DECODED_ROWS, Blocks, Chooser
 from corellm_quantization._kernels.triton_bytes import PIECE, round_inputs
 from corellm_quantization._kernels.triton_codes import Form, dequantize
 from corellm_quantization._kernels.triton_products import add_parts, few_rows, many_rows
 from corellm_quantization._layout import Code, Packed
 
-_MOST_ROWS = 512  # Beyond this, the matrix is dequantized once, and cuBLAS does the product.
-_MOST_UNROUNDED_ROWS = 64  # Up to here, reading the weights takes longer than the arithmetic.
 _BYTES = {Code.FP8: torch.float8_e4m3fn, Code.INT8: torch.int8}
 
 
@@ -70,7 +68,7 @@ class CudaProduct(Product):
 
     def takes(self, rows: int) -> bool:
         takes_all = self._deterministic or self._byte_type is not None
-        return rows > 0 and (rows <= _MOST_ROWS or takes_all)
+        return rows > 0 and (rows <= MOST_DECODED_ROWS or takes_all)
 
     def fuses_norm(self, rows: int) -> bool:
         return self._rounds(rows)
@@ -86,17 +84,18 @@ class CudaProduct(Product):
     ) -> None:
         call = _Call(x, out, bias, gated, adds)
         call = self._rounded(call, norm) if self._rounds(len(x)) else call
-        self._launch(call, self._blocks(call, 64 if self._deterministic else None))
+        chooser = self._chooser(call)
+        self._launch(call, chooser.for_tile(64) if self._deterministic else chooser.fastest())
 
     def run_routed(self, x: Tensor, routes: Routes, gated: bool) -> Tensor:
         y = x.new_empty(len(routes.experts), self._packed.shape[0] // routes.count // (1 + gated))
         call = _Call(x, y, None, gated, False, routes)
         call = self._rounded(call, None) if self._rounds(routes.tile) else call
-        self._launch(call, self._blocks(call, routes.tile))
+        self._launch(call, self._chooser(call).for_tile(routes.tile))
         return y
 
     def _rounds(self, rows: int) -> bool:
-        return self._byte_type is not None and rows > _MOST_UNROUNDED_ROWS
+        return self._byte_type is not None and rows > FEW_ROWS
 
     def _rounded(self, call: _Call, norm: Gain | None) -> _Call:
         x, pieces = call.x, self._form.inputs // PIECE.value
@@ -108,33 +107,46 @@ class CudaProduct(Product):
         )  # fmt: skip
         return call._replace(x=codes, x_scales=scales)
 
-    def _blocks(self, call: _Call, tile: int | None) -> Blocks:
-        bits, in_bytes = 8 // self._packed.code.per_byte, call.x_scales is not None
-        problem = Problem(len(call.out), call.columns, self._form.inputs, bits, in_bytes)
-        return blocks.choose(problem, self._gpu, tile, self._dtype.itemsize)
+    def _chooser(self, call: _Call) -> Chooser:
+        return Chooser(self._packed, self._gpu, len(call.out), call.columns, call.x.itemsize)
 
     def _launch(self, call: _Call, cut: Blocks) -> None:
-        x, out, bias, gated, adds, routes, x_scales = call
-        (rows, outputs), count = out.shape, -(-call.columns // cut.columns)
-        row_bytes = self._form.width * self._packed.codes.itemsize
-        ahead = min(row_bytes // max(1, cut.splits), cut.ahead // call.columns) // 16 * 16
-        sizes, chain = (rows, outputs, rows // len(x), ahead), chained(x.device)
-        shape = self._form, cut.rows, cut.columns, cut.depth, cut.stages
+        count = -(-call.columns // cut.columns)
         if cut.splits == 0:
-            few_rows[count, rows if routes else 1](
-                x, out, bias, self._matrix, routes and routes.experts, *sizes,
-                routes.count if routes else 1, *shape, cut.warps, gated, adds,
-                num_warps=cut.warps, maxnreg=cut.registers, **chain,
-            )  # fmt: skip
+            self._few_rows(call, cut, count)
             return
+        # A last wave that leaves half of the GPU idle ends sooner in blocks of half the rows.
+        bands, at_once = -(-len(call.out) // cut.rows), self._gpu.multiprocessors
+        last = count - count * bands // at_once * at_once // bands
+        if (
+            cut.rows == 256
+            and call.x_scales is None
+            and 0 < 2 * last * bands <= at_once < count * bands
+        ):
+            self._many_rows(call, cut, range(count - last))
+            self._many_rows(call, cut._replace(rows=128, stages=4), range(count - last, count))
+        else:
+            self._many_rows(call, cut, range(count))
+
+    def _few_rows(self, call: _Call, cut: Blocks, count: int) -> None:
+        x, out, bias, gated, adds, routes, _ = call
+        few_rows[count, len(out) if routes else 1](
+            x, out, bias, self._matrix, routes and routes.experts, *out.shape, len(out) // len(x),
+            routes.count if routes else 1, self._form, *cut[:3], cut.stages, cut.warps, gated, adds,
+            num_warps=cut.warps, **chained(x.device),
+        )  # fmt: skip
+
+    def _many_rows(self, call: _Call, cut: Blocks, blocks: range) -> None:
+        (x, out, bias, gated, adds, routes, x_scales), (rows, outputs) = call, call.out.shape
         experts, order = (routes.tile_experts, routes.order) if routes else (None, None)
         tiles = -(-rows // cut.rows) if experts is None else len(experts)
-        parts, width = None, count * cut.columns
+        parts, width, chain = None, len(blocks) * cut.columns, chained(x.device)
         if cut.splits > 1:
             parts = out.new_empty(cut.splits, rows, width, dtype=torch.float32)
-        many_rows[count * tiles, cut.splits](
-            x, out, bias, self._matrix, experts, *sizes, order, tiles, x_scales, parts,
-            *shape, gated, adds, num_warps=cut.warps, maxnreg=cut.registers, **chain,
+        many_rows[len(blocks) * tiles, cut.splits](
+            x, out, bias, self._matrix, experts, rows, outputs, rows // len(x), blocks.start, order,
+            tiles, x_scales, parts, self._form, *cut[:3], cut.stages, gated, adds,
+            num_warps=cut.warps, **chain,
         )  # fmt: skip
         if parts is not None:
             add_parts[-(-width // 1024), rows](

@@ -44,7 +44,7 @@ def _nibble(
 
 
 @triton.jit
-def _values(
+def _as_floats(
     codes: tl.tensor, table: tl.tensor, FORM: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tensor:
     """The codes as floats in the order of their inputs, before the form's offset and factor."""
@@ -78,7 +78,7 @@ def decode(
     RUN: tl.constexpr = min(FORM.group & -FORM.group, DEPTH)  # So many always share a scale.
     at = step * WORDS + tl.arange(0, WORDS)
     stored = tl.load(codes + rows * FORM.width + at, (at < FORM.width) | IS_EVEN, 0)
-    value = _values(stored, table, FORM, TYPE)
+    value = _as_floats(stored, table, FORM, TYPE)
     value = tl.reshape(value, [value.numel // RUN, RUN])
 
     starts = step * DEPTH + tl.arange(0, DEPTH // RUN) * RUN

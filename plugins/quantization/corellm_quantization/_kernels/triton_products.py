@@ -7,26 +7,15 @@ the matrix is a stack, and a row of the result is a pair of `corellm.layers.Rout
 import triton
 import triton.language as tl
 
-from corellm.kit.gpu import await_inputs, finish_product, prefetch, weight_rows
+from corellm.kit.gpu import await_inputs, finish_product, weight_rows
 from corellm_quantization._kernels.triton_bytes import PIECE
 from corellm_quantization._kernels.triton_codes import decode
 
 
-@triton.jit
-def _read_ahead(
-    codes: tl.tensor, block: int, outputs: int, size: int,
-    FORM: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr,
-) -> None:  # fmt: skip
-    """Fetch `size` bytes of each of a block's rows, while the kernel before this one runs."""
-    index = tl.arange(0, 512)  # no fewer than the threads, so that none repeats another's work
-    rows = weight_rows(block, index, outputs, COLUMNS, GATED).to(tl.int64)
-    prefetch(codes + rows * FORM.width, tl.where(index < COLUMNS, size, 0))
-
-
-@triton.jit(do_not_specialize=["rows", "ahead"])
+@triton.jit(do_not_specialize=["rows"])
 def few_rows(
     x: tl.tensor, out: tl.tensor, bias: tl.tensor, matrix: tl.tuple, experts: tl.tensor,
-    rows: int, outputs: int, share: int, ahead: int, count: int, FORM: tl.constexpr,
+    rows: int, outputs: int, share: int, count: int, FORM: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
     WARPS: tl.constexpr, GATED: tl.constexpr, ADDS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -36,8 +25,6 @@ def few_rows(
     """
     block, row, k = tl.program_id(0), tl.program_id(1) + tl.arange(0, ROWS), tl.arange(0, DEPTH)
     own = weight_rows(block, tl.arange(0, COLUMNS), outputs, COLUMNS, GATED).to(tl.int64)
-    if CHAINED and experts is None:
-        _read_ahead(matrix[0], block, outputs, ahead, FORM, COLUMNS, GATED)
     await_inputs(CHAINED)
     if experts is not None:
         expert, rows = tl.load(experts + tl.program_id(1)), tl.program_id(1) + 1
@@ -69,6 +56,10 @@ def _sum_decoded(
         value = tl.load(x + source * FORM.inputs + at, (at < FORM.inputs) | IS_EVEN, 0.0)
         w = decode(matrix, own, step, DEPTH, IS_EVEN, FORM, value.dtype)
         acc = tl.dot(tl.reshape(w, [own.shape[0], DEPTH]), value, acc, input_precision="ieee")
+        if FORM.uses_ptx:
+            # Using the sum makes Triton wait for it here. If a product ran on into the next step,
+            # the assembler would overwrite the registers that it still reads its weights from.
+            acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, True, 1)
     return acc
 
 
@@ -97,10 +88,10 @@ def _sum_bytes(
     return acc if GROUPS > 1 else acc * tl.load(scales)
 
 
-@triton.jit(do_not_specialize=["rows", "ahead", "tiles"])
+@triton.jit(do_not_specialize=["rows", "first_block", "tiles"])
 def many_rows(
     x: tl.tensor, out: tl.tensor, bias: tl.tensor, matrix: tl.tuple, experts: tl.tensor,
-    rows: int, outputs: int, share: int, ahead: int, order: tl.tensor, tiles: int,
+    rows: int, outputs: int, share: int, first_block: int, order: tl.tensor, tiles: int,
     x_scales: tl.tensor, parts: tl.tensor, FORM: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
     GATED: tl.constexpr, ADDS: tl.constexpr, CHAINED: tl.constexpr,
@@ -108,13 +99,14 @@ def many_rows(
     """The grid's second axis splits the inputs. If it does, the sums are left in `parts`."""
     blocks, program, split = tl.num_programs(0) // tiles, tl.program_id(0), tl.program_id(1)
     tile, block = tl.swizzle2d(program // blocks, program % blocks, tiles, blocks, 8)
-    row, column = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    block, row, column = (
+        first_block + block,
+        tile * ROWS + tl.arange(0, ROWS),
+        tl.arange(0, COLUMNS),
+    )
     own = weight_rows(block, column, outputs, COLUMNS, GATED).to(tl.int64)[:, None]
     STEPS: tl.constexpr = (FORM.inputs + DEPTH - 1) // DEPTH
     first, last = split * STEPS // tl.num_programs(1), (split + 1) * STEPS // tl.num_programs(1)
-    if CHAINED and experts is None:
-        size = tl.where((tile == 0) & (split == 0), ahead, 0)
-        _read_ahead(matrix[0], block, outputs, size, FORM, COLUMNS, GATED)
     await_inputs(CHAINED)
     if experts is not None:
         expert = tl.load(experts + tile).to(tl.int64)
