@@ -167,19 +167,28 @@ def test_attention(dtype, requests, heads, kv_heads, dim, block_size, window):
     check_attention(dtype, requests, heads, kv_heads, dim, block_size, window)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("cached", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("requests", [MIXED, SHARING])
+def test_attention_to_an_fp8_cache(cached, requests):
+    check_attention(torch.bfloat16, requests, 8, 2, 128, 16, None, cached)
+
+
 def test_attention_over_the_smaller_tiles_of_a_layer_with_larger_heads():
     dtype = torch.bfloat16 if ON_GPU else torch.float32
     check_attention(dtype, [(3, 11), (20, 1)], 4, 2, 16, 8, 6, narrow_tokens=2, wide_tokens=2)
 
 
-def check_attention(dtype, requests, heads, kv_heads, dim, block_size, window, **tile_sizes):
+def check_attention(
+    dtype, requests, heads, kv_heads, dim, block_size, window, cached=None, **tile_sizes
+):
     shared = 1024 // block_size if requests[0] == SHARING[0] else 0
     batch, table, starts = paged_batch(requests, block_size, shared)
     cache = torch.full([table.max() + 1, 2, kv_heads, block_size, dim], torch.nan, device=DEVICE)
     cache = cache.permute(1, 2, 0, 3, 4)
     for _, index in batch.spans:  # all that no request has written stays NaN
         cache[:, :, index // block_size, index % block_size] = normal(2, kv_heads, len(index), dim)
-    cache, tokens = cache.to(dtype), len(batch.slots)
+    cache, tokens = cache.to(cached or dtype), len(batch.slots)
     query = normal(tokens, heads + 2 * kv_heads, dim, dtype=dtype)[:, :heads]
 
     tiler = replace(tuned.tiler(cache, heads // kv_heads, len(requests), 3), **tile_sizes)

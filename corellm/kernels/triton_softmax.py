@@ -38,6 +38,8 @@ def accumulate(
     WINDOW: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Fold keys `begin` to `end` into the state. The cache's type may differ from the query's."""
+    if keys.dtype.element_ty.is_fp8():  # A GPU widens those to float16 much faster than to others.
+        query = query.to(tl.float16)
     column = tl.arange(0, DIM_BLOCK)[None, :]
     factor = SOFT_CAP * LOG2_E if SOFT_CAP > 0 else scale * LOG2_E
     for first in range(begin, end, KEYS):

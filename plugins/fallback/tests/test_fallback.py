@@ -86,10 +86,14 @@ PROMPTS = [[_draw.randrange(256) for _ in range(length)] for length in (1, 17, 2
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {
-        kind: tiny_checkpoint(tmp_path_factory.mktemp(kind), kind, **config)
-        for kind, config in MODELS.items()
-    }
+    class Folders(dict):
+        def __missing__(self, kind):
+            if kind not in transformers.CONFIG_MAPPING:
+                pytest.skip(f"needs a transformers that has {kind}")
+            self[kind] = tiny_checkpoint(tmp_path_factory.mktemp(kind), kind, **MODELS[kind])
+            return self[kind]
+
+    return Folders()
 
 
 def eager_reference(folder):

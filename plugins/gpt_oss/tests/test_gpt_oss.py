@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import GptOssConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from corellm import LLM, SamplingParams
@@ -12,13 +13,15 @@ from corellm.testing import assert_matches, check_plugin, reference_model, tiny_
 
 PROMPTS = [list(range(40, 70)), [5, 6]]
 GREEDY = SamplingParams(temperature=0, max_tokens=8, logprobs=2, prompt_logprobs=2, ignore_eos=True)
-SHAPE = {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 5, "swiglu_limit": 1.0}
+# Older releases of transformers have no such setting, and always clamp at 7.
+LIMIT = {"swiglu_limit": 1.0} if hasattr(GptOssConfig(), "swiglu_limit") else {}
+SHAPE = {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 5} | LIMIT
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 @DEVICES
 def test_every_check(device):
-    check_plugin("gpt_oss", device=device, hf_overrides={"swiglu_limit": 1.0})
+    check_plugin("gpt_oss", device=device, hf_overrides=LIMIT)
 
 
 @pytest.fixture(scope="module")

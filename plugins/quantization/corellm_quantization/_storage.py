@@ -49,7 +49,7 @@ class PackedStorage(Storage):
             x, norm = self.normalize(x, norm), None
         x, gated = self._arrange(x), gate in _SILU and bias is None
         if not self._product.takes(len(x)):
-            y, gated = F.linear(x, self._product.dequantize(), bias), False
+            y, gated = self._product.linear(x, bias, norm), False
         else:
             y = x.new_empty(len(x), self._packed.shape[0] // (1 + gated))
             self._product.run(x, y, bias, norm, gated, adds=False)
@@ -61,7 +61,7 @@ class PackedStorage(Storage):
         if overlaps or not (fits and residual.is_contiguous()):
             return super().add_product(residual, x)
         if not self._product.takes(len(x)):
-            return residual.addmm_(self._arrange(x), self._product.dequantize().t())
+            return self._product.add_to(residual, self._arrange(x))
         self._product.run(self._arrange(x), residual, None, None, gated=False, adds=True)
         return residual
 

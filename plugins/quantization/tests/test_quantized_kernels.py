@@ -165,6 +165,22 @@ def test_every_cut_of_a_large_matrix(layout, outputs):
         assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < most
 
 
+@pytest.mark.gpu
+def test_rows_that_are_left_to_cublas():
+    build = Build("triton", BF16)
+    packed = random_matrix(272, Code.FP8, 128, 384, False, build.device)
+    packed.scales.mul_(4 ** torch.rand_like(packed.scales))
+    product, matrix = build.product(packed, rounds_inputs=True), packed.dequantize()
+    x, bias, residual = build.normal(1001, 384), build.normal(272), build.normal(1001, 272)
+    x *= 2.0 ** torch.randint(-2, 3, (1001, 3), device=x.device).repeat_interleave(128, 1)
+    exact = x.float() @ matrix.T
+    for found in (
+        product.linear(x, bias, None) - bias,
+        product.add_to(residual.clone(), x) - residual,
+    ):
+        assert ((found - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.04
+
+
 def test_a_deterministic_result_does_not_depend_on_the_batch(build):
     if build.target == "triton" and not ON_GPU:
         pytest.skip("Triton's interpreter leaves the order of a sum to BLAS")

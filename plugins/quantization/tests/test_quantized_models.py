@@ -19,6 +19,7 @@ from corellm.layers import projections
 from corellm.testing import assert_matches, metric, reference_model, tiny_checkpoint
 
 Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.up_proj"
+ON_GPU = {"device": "cuda", "dtype": "float16", "max_num_seqs": 4}
 
 
 def tensors_of(folder):
@@ -40,7 +41,9 @@ def test_each_format(written, compare, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_in_graphs(written, compare, name):
-    compare(*written(name), 0.1, device="cuda", dtype="float16")
+    """In the longer steps, some formats round their activations to 8 bits."""
+    compare(*written(name), 0.05, max_num_batched_tokens=16, **ON_GPU)
+    compare(*written(name), 0.3, **ON_GPU)
 
 
 @pytest.mark.parametrize("name", ["gptq-desc-act", "gptq-v2", "bnb-nf4-double", "fp8-block"])
@@ -230,7 +233,7 @@ def test_an_fp8_cache_applies_the_stored_scales(written, compare, name, option, 
     assert len(stored) == (0 if name == "awq" else 4)
     rounded = RoundedCache(reference, dtype, stored)
     if device == "cuda":  # Half precision moves some keys over to the next FP8 value.
-        compare(folder, rounded, 0.4, kv_cache_dtype=option, device="cuda", dtype="float16")
+        compare(folder, rounded, 0.4, kv_cache_dtype=option, max_num_batched_tokens=16, **ON_GPU)
         return
     compare(folder, rounded, 0.01, kv_cache_dtype=option)
     with pytest.raises(AssertionError, match="differ by"):

@@ -20,8 +20,16 @@ class Product:
     def dequantize(self) -> Tensor:
         return self._packed.dequantize().to(self._dtype)
 
+    def linear(self, x: Tensor, bias: Tensor | None, norm: Gain | None) -> Tensor:
+        """The product for rows that `run` does not take. It gets a `norm` only if it fuses one."""
+        return F.linear(x, self.dequantize(), bias)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        """The same, added to `residual` in place."""
+        return residual.addmm_(x, self.dequantize().t())
+
     def takes(self, rows: int) -> bool:
-        """Whether `run` is faster for this many rows than a plain product after `dequantize`."""
+        """Whether `run` is faster for this many rows than `linear`."""
         return False
 
     def fuses_norm(self, rows: int) -> bool:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from corellm.kit.gpu import Gpu
 from corellm_quantization._layout import Code, Packed
 
-MOST_DECODED_ROWS = 768  # Beyond this, it is faster to dequantize once and leave it to cuBLAS.
+MOST_DECODED_ROWS = 512  # Beyond this, it is faster to dequantize once and leave it to cuBLAS.
+MOST_SCALED_ROWS = 768  # Beyond this, cuBLAS is faster for FP8 with a scale for each block.
 FEW_ROWS = 16  # Up to here, reading the weights takes longer than decoding and arithmetic.
 
 
@@ -45,9 +46,15 @@ class Chooser(NamedTuple):
             return Blocks(16, 16, 64, 2, 2, 0) if tile == 1 else Blocks(tile, 32, 64, 4, 2)
         if tile == 1:
             return Blocks(8, 16, 128, 4, 3, 0)
-        if tile == 128 and self.gpu.is_roomy:
+        if tile == 128 and self.gpu.is_roomy and self._has_one_sum:
             return Blocks(128, 128, 128, 8, 3)
         return Blocks(tile, 64, 128, 4, 3)
+
+    @property
+    def _has_one_sum(self) -> bool:
+        """Scales that change along the inputs need a second, which takes as many registers."""
+        has_one_scale = self.packed.code == Code.FP8 and self.packed.scales.shape[1] == 1
+        return has_one_scale and self.itemsize == 1
 
     def _waves(self, rows: int, columns: int) -> float:
         """How many programs of that size there are for each multiprocessor."""
@@ -62,26 +69,20 @@ class Chooser(NamedTuple):
         rows, waves = 8 if self.rows <= 8 else 16, self._waves(FEW_ROWS, 32)
         if self.packed.scale_table is not None or waves < (2 if self.rows == 1 else 0.75):
             return Blocks(rows, 16, 128, 4, 3 if waves > 1 else 4, 0)
-        if waves > 3 and self.packed.code.per_byte == 1:
+        if waves > 3 and self.packed.code.per_byte == 1 and rows == 8:
             return Blocks(rows, 32, 128, 2, 4, 0)
         return Blocks(rows, 32, 128, 4, 3 if waves > 1 or not self.gpu.is_roomy else 4, 0)
 
     def _for_decoding(self, tile: int) -> Blocks:
-        """A weight is decoded again for each band of rows, so tall blocks cost the least."""
-        is_tall = self.rows > 128 and -self.rows % 256 < 128
-        if is_tall and self.packed.code.per_byte == 2 and self._waves(256, 128) >= 0.7:
-            return Blocks(256, 128, 128, 8, 3 if self.packed.group >= 128 else 2)
-        if tile >= 64 and self._waves(tile, 128) >= 0.7:
-            return Blocks(tile, 128, 128, 8, 4)
-        return self._split(Blocks(tile, 64, 128, 4, 3 if tile == 128 else 4), 2 + 2 * (tile < 64))
+        """Several small programs on a multiprocessor take turns at decoding and multiplying."""
+        at_once = {128: 2, 64: 3}.get(tile, 4)
+        return self._split(Blocks(tile, 64, 128, 4, 3 if tile >= 64 else 4), at_once)
 
     def _for_bytes(self, tile: int) -> Blocks:
         waves = self._waves(tile, 128)
-        # Scales that change along the inputs need a second sum, which takes as many registers.
-        has_one_sum = self.packed.code == Code.FP8 and self.packed.scales.shape[1] == 1
         if tile < 128 or waves < 0.45:
             return self._split(Blocks(min(tile, 64), 64, 128, 4, 6), 2)
-        if not has_one_sum:
+        if not self._has_one_sum:
             return self._split(Blocks(128, 64, 128, 4, 4), 2)
         if self.rows > 512 and waves >= 1.8:
             return Blocks(256, 128, 128, 8, 4)

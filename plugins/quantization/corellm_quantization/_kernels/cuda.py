@@ -10,12 +10,19 @@ from corellm.kit.gpu import chained, describe
 from corellm.layers import Routes
 from corellm_quantization._kernels import ptx
 from corellm_quantization._kernels.base import Gain, Product
-from corellm_quantization._kernels.blocks import FEW_ROWS, MOST_DECODED_ROWS, Blocks, Chooser
+from corellm_quantization._kernels.blocks import (
+    FEW_ROWS,
+    MOST_DECODED_ROWS,
+    MOST_SCALED_ROWS,
+    Blocks,
+    Chooser,
+)
 from corellm_quantization._kernels.triton_bytes import PIECE, round_inputs
 from corellm_quantization._kernels.triton_codes import Form, dequantize
 from corellm_quantization._kernels.triton_products import add_parts, few_rows, many_rows
 from corellm_quantization._layout import Code, Packed
 
+_CUDA = tuple(map(int, (torch.version.cuda or "0").split(".")))
 _BYTES = {Code.FP8: torch.float8_e4m3fn, Code.INT8: torch.int8}
 
 
@@ -57,6 +64,11 @@ class CudaProduct(Product):
         fits = packed.zeros is None and packed.group % PIECE.value == 0
         is_allowed = rounds_inputs and dtype.itemsize == 2 and not deterministic
         self._byte_type = _BYTES.get(packed.code) if fits and is_allowed else None
+        # On Hopper, cuBLAS multiplies FP8 that has a scale for each 128 inputs, from CUDA 12.9 on.
+        is_by_piece = self._byte_type == torch.float8_e4m3fn and packed.group == PIECE.value
+        has_library = self._gpu.generation == 9 and _CUDA >= (12, 9)
+        self._has_library_product = is_by_piece and has_library and packed.shape[0] % 16 == 0
+        self._has_library_product &= packed.scales.shape[1] > 1
 
     def dequantize(self) -> Tensor:
         """It is not chained, since a chained product would read its result too early."""
@@ -66,7 +78,23 @@ class CudaProduct(Product):
         dequantize[grid](out, self._matrix, outputs, self._exact_form, 16, 512)
         return out
 
+    def linear(self, x: Tensor, bias: Tensor | None, norm: Gain | None) -> Tensor:
+        if not (self._has_library_product and len(x)):
+            return super().linear(x, bias, norm)
+        # cuBLAS takes rows in fours, and wants the scales of one piece side by side.
+        codes, scales = self._round(x, norm, len(x) + -len(x) % 4, by_piece=True)
+        weights, own = self._packed.codes.view(codes.dtype), self._packed.scales.T.contiguous()
+        y = torch._scaled_mm(codes, weights.T, scales.T, own, out_dtype=self._dtype)[: len(x)]
+        return y if bias is None else y.add_(bias)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        if self._has_library_product:
+            return residual.add_(self.linear(x, None, None))
+        return super().add_to(residual, x)
+
     def takes(self, rows: int) -> bool:
+        if self._has_library_product:
+            return 0 < rows <= MOST_SCALED_ROWS
         takes_all = self._deterministic or self._byte_type is not None
         return rows > 0 and (rows <= MOST_DECODED_ROWS or takes_all)
 
@@ -98,35 +126,31 @@ class CudaProduct(Product):
         return self._byte_type is not None and rows > FEW_ROWS
 
     def _rounded(self, call: _Call, norm: Gain | None) -> _Call:
-        x, pieces = call.x, self._form.inputs // PIECE.value
-        codes, padded = torch.empty_like(x, dtype=self._byte_type), triton.next_power_of_2(pieces)
-        scales = x.new_empty(len(x), 1 if codes.is_floating_point() else pieces, dtype=torch.float)
+        codes, scales = self._round(call.x, norm, len(call.x), self._byte_type == torch.int8)
+        return call._replace(x=codes, x_scales=scales)
+
+    def _round(
+        self, x: Tensor, norm: Gain | None, rows: int, by_piece: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Codes and scales, with room for `rows`."""
+        pieces = self._form.inputs // PIECE.value
+        codes, padded = (
+            x.new_empty(rows, x.shape[1], dtype=self._byte_type),
+            triton.next_power_of_2(pieces),
+        )
+        scales = x.new_empty(pieces if by_piece else 1, rows, dtype=torch.float32)
         round_inputs[len(x),](
-            x, codes, scales, *norm or (None, 0.0), self._form.inputs, padded,
+            x, codes, scales, rows, *norm or (None, 0.0), self._form.inputs, padded, by_piece,
             num_warps=min(16, max(1, padded // 8)), **chained(x.device),
         )  # fmt: skip
-        return call._replace(x=codes, x_scales=scales)
+        return codes, scales
 
     def _chooser(self, call: _Call) -> Chooser:
         return Chooser(self._packed, self._gpu, len(call.out), call.columns, call.x.itemsize)
 
     def _launch(self, call: _Call, cut: Blocks) -> None:
-        count = -(-call.columns // cut.columns)
-        if cut.splits == 0:
-            self._few_rows(call, cut, count)
-            return
-        # A last wave that leaves half of the GPU idle ends sooner in blocks of half the rows.
-        bands, at_once = -(-len(call.out) // cut.rows), self._gpu.multiprocessors
-        last = count - count * bands // at_once * at_once // bands
-        if (
-            cut.rows == 256
-            and call.x_scales is None
-            and 0 < 2 * last * bands <= at_once < count * bands
-        ):
-            self._many_rows(call, cut, range(count - last))
-            self._many_rows(call, cut._replace(rows=128, stages=4), range(count - last, count))
-        else:
-            self._many_rows(call, cut, range(count))
+        launch = self._many_rows if cut.splits else self._few_rows
+        launch(call, cut, -(-call.columns // cut.columns))
 
     def _few_rows(self, call: _Call, cut: Blocks, count: int) -> None:
         x, out, bias, gated, adds, routes, _ = call
@@ -136,15 +160,15 @@ class CudaProduct(Product):
             num_warps=cut.warps, **chained(x.device),
         )  # fmt: skip
 
-    def _many_rows(self, call: _Call, cut: Blocks, blocks: range) -> None:
+    def _many_rows(self, call: _Call, cut: Blocks, count: int) -> None:
         (x, out, bias, gated, adds, routes, x_scales), (rows, outputs) = call, call.out.shape
         experts, order = (routes.tile_experts, routes.order) if routes else (None, None)
         tiles = -(-rows // cut.rows) if experts is None else len(experts)
-        parts, width, chain = None, len(blocks) * cut.columns, chained(x.device)
+        parts, width, chain = None, count * cut.columns, chained(x.device)
         if cut.splits > 1:
             parts = out.new_empty(cut.splits, rows, width, dtype=torch.float32)
-        many_rows[len(blocks) * tiles, cut.splits](
-            x, out, bias, self._matrix, experts, rows, outputs, rows // len(x), blocks.start, order,
+        many_rows[count * tiles, cut.splits](
+            x, out, bias, self._matrix, experts, rows, outputs, rows // len(x), order,
             tiles, x_scales, parts, self._form, *cut[:3], cut.stages, gated, adds,
             num_warps=cut.warps, **chain,
         )  # fmt: skip

@@ -46,14 +46,15 @@ def few_rows(
 
 @triton.jit
 def _sum_decoded(
-    x: tl.tensor, source: tl.tensor, matrix: tl.tuple, own: tl.tensor, first: int, last: int,
-    FORM: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    x: tl.tensor, source: tl.tensor, sources: int, matrix: tl.tuple, own: tl.tensor,
+    first: int, last: int, FORM: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     IS_EVEN: tl.constexpr = FORM.inputs % DEPTH == 0
     acc = tl.zeros([own.shape[0], source.shape[1]], tl.float32)
     for step in tl.range(first, last, num_stages=STAGES):
         at = step * DEPTH + tl.arange(0, DEPTH)[:, None]
-        value = tl.load(x + source * FORM.inputs + at, (at < FORM.inputs) | IS_EVEN, 0.0)
+        live = (source < sources) & ((at < FORM.inputs) | IS_EVEN)
+        value = tl.load(x + source * FORM.inputs + at, live, 0.0)
         w = decode(matrix, own, step, DEPTH, IS_EVEN, FORM, value.dtype)
         acc = tl.dot(tl.reshape(w, [own.shape[0], DEPTH]), value, acc, input_precision="ieee")
         if FORM.uses_ptx:
@@ -65,33 +66,33 @@ def _sum_decoded(
 
 @triton.jit
 def _sum_bytes(
-    x: tl.tensor, x_scales: tl.tensor, source: tl.tensor, matrix: tl.tuple, own: tl.tensor,
-    first: int, last: int, FORM: tl.constexpr, STAGES: tl.constexpr,
+    x: tl.tensor, x_scales: tl.tensor, source: tl.tensor, sources: int, matrix: tl.tuple,
+    own: tl.tensor, first: int, last: int, FORM: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The same in 8-bit arithmetic, for inputs from triton_bytes.py."""
     IS_FP8: tl.constexpr = x.dtype.element_ty != tl.int8
     GROUPS: tl.constexpr = FORM.inputs // FORM.group
     codes, scales, k = matrix[0].to(x.dtype), matrix[1] + own * GROUPS, tl.arange(0, PIECE)
     weights, values = codes + own * FORM.inputs + k[None, :], x + source * FORM.inputs + k[:, None]
-    acc = tl.zeros([own.shape[0], source.shape[1]], tl.float32)
+    acc, live = tl.zeros([own.shape[0], source.shape[1]], tl.float32), source < sources
     for step in tl.range(first, last, num_stages=STAGES):
-        w, value = tl.load(weights + step * PIECE), tl.load(values + step * PIECE)
+        w, value = tl.load(weights + step * PIECE), tl.load(values + step * PIECE, live, 0.0)
         if IS_FP8 and GROUPS == 1:
             acc = tl.dot(w, value, acc)
         else:
             part = tl.dot(w, value).to(tl.float32)
             if not IS_FP8:
-                part *= tl.load(x_scales + source * (FORM.inputs // PIECE) + step)
+                part *= tl.load(x_scales + step * sources + source, live, 0.0)
             acc += part * tl.load(scales + step * PIECE // FORM.group) if GROUPS > 1 else part
     if IS_FP8:
-        acc *= tl.load(x_scales + source)
+        acc *= tl.load(x_scales + source, live, 0.0)
     return acc if GROUPS > 1 else acc * tl.load(scales)
 
 
-@triton.jit(do_not_specialize=["rows", "first_block", "tiles"])
+@triton.jit(do_not_specialize=["rows", "tiles"])
 def many_rows(
     x: tl.tensor, out: tl.tensor, bias: tl.tensor, matrix: tl.tuple, experts: tl.tensor,
-    rows: int, outputs: int, share: int, first_block: int, order: tl.tensor, tiles: int,
+    rows: int, outputs: int, share: int, order: tl.tensor, tiles: int,
     x_scales: tl.tensor, parts: tl.tensor, FORM: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
     GATED: tl.constexpr, ADDS: tl.constexpr, CHAINED: tl.constexpr,
@@ -99,11 +100,7 @@ def many_rows(
     """The grid's second axis splits the inputs. If it does, the sums are left in `parts`."""
     blocks, program, split = tl.num_programs(0) // tiles, tl.program_id(0), tl.program_id(1)
     tile, block = tl.swizzle2d(program // blocks, program % blocks, tiles, blocks, 8)
-    block, row, column = (
-        first_block + block,
-        tile * ROWS + tl.arange(0, ROWS),
-        tl.arange(0, COLUMNS),
-    )
+    row, column = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     own = weight_rows(block, column, outputs, COLUMNS, GATED).to(tl.int64)[:, None]
     STEPS: tl.constexpr = (FORM.inputs + DEPTH - 1) // DEPTH
     first, last = split * STEPS // tl.num_programs(1), (split + 1) * STEPS // tl.num_programs(1)
@@ -113,11 +110,11 @@ def many_rows(
         if expert < 0:
             return
         row, own = tl.load(order + row), own + expert * outputs * (1 + GATED)
-    source = (tl.minimum(row, rows - 1) // share).to(tl.int64)[None, :]
+    source, sources = (row // share).to(tl.int64)[None, :], rows // share
     if x_scales is None:
-        y = _sum_decoded(x, source, matrix, own, first, last, FORM, DEPTH, STAGES).T
+        y = _sum_decoded(x, source, sources, matrix, own, first, last, FORM, DEPTH, STAGES).T
     else:
-        y = _sum_bytes(x, x_scales, source, matrix, own, first, last, FORM, STAGES).T
+        y = _sum_bytes(x, x_scales, source, sources, matrix, own, first, last, FORM, STAGES).T
     if parts is None:
         finish_product(y, bias, out, row[:, None], rows, block, outputs, ROWS, COLUMNS, GATED, ADDS)
     else:
