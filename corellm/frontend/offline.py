@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,7 @@ from corellm.sampling_params import RequestOutputKind
 
 Bar = bool | Callable[..., Any]
 Read = Callable[[Any, Mapping[str, Any]], Any]
-_MEDIA_THREADS = 8
+_MEDIA_THREADS = min(16, os.cpu_count() or 1)
 
 
 class Offline:

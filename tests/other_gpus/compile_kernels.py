@@ -30,6 +30,7 @@ from corellm_guided._kernel import mask_logits
 from corellm_lora import _triton_ops as lora
 from corellm_lora._store import Store
 from corellm_lora._targets import find_targets
+from corellm_multimodal import _kernels as encoder
 from corellm_quantization._kernels import cuda as quantized_kernels
 from corellm_quantization._layout import Code, Packed
 
@@ -73,6 +74,7 @@ def attention(kernels, dtype, dim, *extras, cached=None):
 def products(kernels, dtype, rows):
     x, weight = torch.empty(rows, 1024, dtype=dtype), torch.empty(1024, 1024, dtype=dtype)
     kernels.project(x, weight, None, (weight[0], 1e-6), "silu")
+    kernels.gate(x, "silu")
 
 
 def recurrent(kernels, dtype):
@@ -174,6 +176,8 @@ def main(capability):
     sampling(fastest)
     recurrent(fastest, BF16)
     latents(fastest, BF16)
+    encoder.turn(torch.empty(1, 4, 3, 16, 80, dtype=BF16), torch.empty(4, 80))
+    encoder.silu_gate(torch.empty(1, 4, 6848, dtype=BF16))
     for dtype, rows in [(BF16, 8), (BF16, 1024), (FP32, 8)]:
         adapters(dtype, rows)
     print(json.dumps(shared))

@@ -29,14 +29,14 @@ def see(visual: Any, pixels: Tensor, grid: Tensor) -> Tensor:
     config, (frames, height, width), device = visual.config, grid.tolist(), pixels.device
     merge = config.spatial_merge_size
     order, runs = _sort_by_window(height // merge, width // merge, config)
-    turns = upload(_turns(order, width // merge, config), device).to(pixels.dtype)
+    turns = upload(_turns(order, width // merge, config), device)
     order = upload(order, device)
     x = pixels.view(frames, len(order), -1)[:, order].view(frames, height * width, -1)
     x = F.linear(x, visual.patch_embed.proj.weight.flatten(1))
     for index, block in enumerate(visual.blocks):
         windows = [(1, height * width)] if index in config.fullatt_block_indexes else runs
         x += _attend(block.attn, _normalize(block.norm1, x), turns, windows)
-        x += _mlp(block.mlp, _normalize(block.norm2, x))
+        x += _mlp(block.mlp, _normalize(block.norm2, x), config.hidden_act)
     merged = visual.merger(x).view(frames, len(order), -1)
     return torch.empty_like(merged).index_copy_(1, order, merged).flatten(0, 1)
 
@@ -53,25 +53,36 @@ def _sort_by_window(rows: int, columns: int, config: Any) -> tuple[Tensor, Runs]
 
 
 def _turns(order: Tensor, columns: int, config: Any) -> Tensor:
-    """Each patch's cosines and signed sines. Half of a head turns by row, and half by column."""
+    """Each patch's cosines, and then its sines. Half of a head turns by row, and half by column."""
     merge, half = config.spatial_merge_size, config.hidden_size // config.num_heads // 2
     within = torch.cartesian_prod(torch.arange(merge), torch.arange(merge))
     places = torch.stack([order // columns, order % columns], 1)[:, None] * merge + within
     base = (getattr(config, "rope_parameters", None) or {}).get("rope_theta", 10000.0)
     angles = (places[..., None] / base ** (torch.arange(0, half, 2) / half)).view(-1, 1, 1, half)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
+    return torch.cat([angles.cos(), angles.sin()], -1)
 
 
 def _normalize(norm: Any, x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
 
 
+def _turn(qkv: Tensor, turns: Tensor) -> None:
+    """Turn the queries and keys of [frames, patches, 3, heads, size], in place."""
+    if qkv.is_cuda:
+        from corellm_multimodal._kernels import turn
+
+        turn(qkv, turns)
+        return
+    both, (cos, sin) = qkv[:, :, :2], turns.chunk(2, -1)
+    low, high = both.chunk(2, -1)
+    both.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
+
+
 def _attend(attention: Any, x: Tensor, turns: Tensor, windows: Runs) -> Tensor:
     qkv = attention.qkv(x).unflatten(2, (3, attention.num_heads, -1))
-    both, sizes = qkv[:, :, :2], [count * size for count, size in windows]
-    both = torch.addcmul(both * turns[0], both.roll(both.shape[-1] // 2, -1), turns[1])
-    by_size = [part.split(sizes, 1) for part in (*both.unbind(2), qkv[:, :, 2])]
+    _turn(qkv, turns)
+    sizes = [count * size for count, size in windows]
+    by_size = [part.split(sizes, 1) for part in qkv.unbind(2)]
     mixed = []
     for (_, size), *parts in zip(windows, *by_size, strict=True):
         heads = [part.reshape(-1, size, *part.shape[2:]).transpose(1, 2) for part in parts]
@@ -80,11 +91,19 @@ def _attend(attention: Any, x: Tensor, turns: Tensor, windows: Runs) -> Tensor:
     return attention.proj(torch.cat(mixed, 1))
 
 
-def _mlp(mlp: Any, x: Tensor) -> Tensor:
-    more = -mlp.intermediate_size % _ALIGNMENT
-    gate, up = (
-        F.linear(x, F.pad(layer.weight, (0, 0, 0, more)), F.pad(layer.bias, (0, more)))
-        for layer in (mlp.gate_proj, mlp.up_proj)
-    )
+def _mlp(mlp: Any, x: Tensor, activation: str) -> Tensor:
+    more, gate, up = -mlp.intermediate_size % _ALIGNMENT, mlp.gate_proj, mlp.up_proj
+    zeros = x.new_zeros(more, x.shape[2])
+    weight = torch.cat([gate.weight, zeros, up.weight, zeros])
     down = F.pad(mlp.down_proj.weight, (0, more))
-    return F.linear(mlp.act_fn(gate).mul_(up), down, mlp.down_proj.bias)
+    both = F.linear(x, weight, torch.cat([gate.bias, zeros[:, 0], up.bias, zeros[:, 0]]))
+    return F.linear(_gate(mlp, both, activation), down, mlp.down_proj.bias)
+
+
+def _gate(mlp: Any, both: Tensor, activation: str) -> Tensor:
+    if both.is_cuda and activation == "silu":
+        from corellm_multimodal._kernels import silu_gate
+
+        return silu_gate(both)
+    gate, up = both.chunk(2, -1)
+    return mlp.act_fn(gate) * up

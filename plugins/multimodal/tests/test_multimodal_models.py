@@ -236,11 +236,13 @@ def test_the_decoder_alone(tiny_of, picture, options):
 
 
 @pytest.mark.parametrize("grid", [(1, 2, 2), (1, 8, 4), (3, 10, 14), (2, 2, 18)], ids=str)
-def test_windows_of_every_size_in_several_frames(qwen, grid):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_windows_of_every_size_in_several_frames(qwen, grid, device):
     visual, grid = qwen.model.model.visual, torch.tensor(grid)
     pixels = torch.randn(grid.prod(), visual.patch_embed.proj.weight[0].numel())
     expected = visual(pixels, grid[None]).pooler_output
-    torch.testing.assert_close(see(visual, pixels, grid), expected, atol=1e-4, rtol=1e-4)
+    found = see(copy.deepcopy(visual).to(device), pixels.to(device), grid)
+    torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_decoder_alone_needs_no_processor(qwen, tmp_path):

@@ -1,7 +1,7 @@
 """Gives a layer's matrices their memory, and says how each stored tensor gets there."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -89,6 +89,9 @@ def allocate(context: LayerContext, parts: Sequence[Part]) -> Packed:
         None if matrix.scale_table is None else matrix.scale_table.to(context.device),
         empty(torch.float32, rows).fill_(1) if has_byte_scales else None,
     )
+    if on_gpu and matrix.code == Code.INT4 and packed.zeros is None:
+        # Measured on an H100, one row's product is faster with zeros to read than without.
+        packed = replace(packed, zeros=empty(zeros_type, rows, groups).fill_(8))
     if not matrix.sources:
         _randomize(packed)
     return packed

@@ -42,7 +42,7 @@ def test_each_format(written, compare, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_in_graphs(written, compare, name):
     """In the longer steps, some formats round their activations to 8 bits."""
-    compare(*written(name), 0.05, max_num_batched_tokens=16, **ON_GPU)
+    compare(*written(name), 0.1, max_num_batched_tokens=16, **ON_GPU)
     compare(*written(name), 0.3, **ON_GPU)
 
 

@@ -46,15 +46,14 @@ def few_rows(
 
 @triton.jit
 def _sum_decoded(
-    x: tl.tensor, source: tl.tensor, sources: int, matrix: tl.tuple, own: tl.tensor,
+    x: tl.tensor, source: tl.tensor, live: tl.tensor, matrix: tl.tuple, own: tl.tensor,
     first: int, last: int, FORM: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     IS_EVEN: tl.constexpr = FORM.inputs % DEPTH == 0
     acc = tl.zeros([own.shape[0], source.shape[1]], tl.float32)
     for step in tl.range(first, last, num_stages=STAGES):
         at = step * DEPTH + tl.arange(0, DEPTH)[:, None]
-        live = (source < sources) & ((at < FORM.inputs) | IS_EVEN)
-        value = tl.load(x + source * FORM.inputs + at, live, 0.0)
+        value = tl.load(x + source * FORM.inputs + at, ((at < FORM.inputs) | IS_EVEN) & live, 0.0)
         w = decode(matrix, own, step, DEPTH, IS_EVEN, FORM, value.dtype)
         acc = tl.dot(tl.reshape(w, [own.shape[0], DEPTH]), value, acc, input_precision="ieee")
         if FORM.uses_ptx:
@@ -66,15 +65,16 @@ def _sum_decoded(
 
 @triton.jit
 def _sum_bytes(
-    x: tl.tensor, x_scales: tl.tensor, source: tl.tensor, sources: int, matrix: tl.tuple,
-    own: tl.tensor, first: int, last: int, FORM: tl.constexpr, STAGES: tl.constexpr,
+    x: tl.tensor, x_scales: tl.tensor, scale_stride: int, source: tl.tensor, live: tl.tensor,
+    matrix: tl.tuple, own: tl.tensor, first: int, last: int,
+    FORM: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The same in 8-bit arithmetic, for inputs from triton_bytes.py."""
     IS_FP8: tl.constexpr = x.dtype.element_ty != tl.int8
     GROUPS: tl.constexpr = FORM.inputs // FORM.group
     codes, scales, k = matrix[0].to(x.dtype), matrix[1] + own * GROUPS, tl.arange(0, PIECE)
     weights, values = codes + own * FORM.inputs + k[None, :], x + source * FORM.inputs + k[:, None]
-    acc, live = tl.zeros([own.shape[0], source.shape[1]], tl.float32), source < sources
+    acc = tl.zeros([own.shape[0], source.shape[1]], tl.float32)
     for step in tl.range(first, last, num_stages=STAGES):
         w, value = tl.load(weights + step * PIECE), tl.load(values + step * PIECE, live, 0.0)
         if IS_FP8 and GROUPS == 1:
@@ -82,10 +82,10 @@ def _sum_bytes(
         else:
             part = tl.dot(w, value).to(tl.float32)
             if not IS_FP8:
-                part *= tl.load(x_scales + step * sources + source, live, 0.0)
+                part *= tl.load(x_scales + step * scale_stride)
             acc += part * tl.load(scales + step * PIECE // FORM.group) if GROUPS > 1 else part
     if IS_FP8:
-        acc *= tl.load(x_scales + source, live, 0.0)
+        acc *= tl.load(x_scales)
     return acc if GROUPS > 1 else acc * tl.load(scales)
 
 
@@ -110,11 +110,26 @@ def many_rows(
         if expert < 0:
             return
         row, own = tl.load(order + row), own + expert * outputs * (1 + GATED)
-    source, sources = (row // share).to(tl.int64)[None, :], rows // share
+    # Most of an expert's tile may be empty, and is masked. Other tiles fill up with their first
+    # rows, which is cheaper than a mask. Reading one row many times over would be slow.
+    live = True if experts is None else (row < rows)[None, :]
+    source = (row % rows // share).to(tl.int64)[None, :]
     if x_scales is None:
-        y = _sum_decoded(x, source, sources, matrix, own, first, last, FORM, DEPTH, STAGES).T
+        y = _sum_decoded(x, source, live, matrix, own, first, last, FORM, DEPTH, STAGES).T
     else:
-        y = _sum_bytes(x, x_scales, source, sources, matrix, own, first, last, FORM, STAGES).T
+        y = _sum_bytes(
+            x,
+            x_scales + source,
+            rows // share,
+            source,
+            live,
+            matrix,
+            own,
+            first,
+            last,
+            FORM,
+            STAGES,
+        ).T
     if parts is None:
         finish_product(y, bias, out, row[:, None], rows, block, outputs, ROWS, COLUMNS, GATED, ADDS)
     else:

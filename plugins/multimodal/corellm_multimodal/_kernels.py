@@ -1,0 +1,41 @@
+"""The encoder's work between its products, in Triton. In torch it is a third of the whole."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit(do_not_specialize=["patches"])
+def _turn_heads(
+    qkv: tl.tensor, turns: tl.tensor, patches: int,
+    HEADS: tl.constexpr, HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    patch, pair = tl.program_id(0).to(tl.int64), tl.arange(0, HALF_BLOCK)[None, :]
+    head = tl.arange(0, HEAD_BLOCK)[:, None]
+    live = (head < 2 * HEADS) & (pair < HALF)  # The keys' heads follow the queries'.
+    at = qkv + (patch * 3 * HEADS + head) * 2 * HALF + pair
+    own = turns + patch % patches * 2 * HALF + pair + head * 0
+    cos, sin = tl.load(own, live), tl.load(own + HALF, live)
+    low, high = tl.load(at, live).to(tl.float32), tl.load(at + HALF, live).to(tl.float32)
+    tl.store(at, low * cos - high * sin, live)
+    tl.store(at + HALF, high * cos + low * sin, live)
+
+
+def turn(qkv: Tensor, turns: Tensor) -> None:
+    frames, patches, _, heads, dim = qkv.shape
+    blocks = triton.next_power_of_2(2 * heads), triton.next_power_of_2(dim // 2)
+    _turn_heads[frames * patches,](qkv, turns, patches, heads, dim // 2, *blocks)
+
+
+@triton.jit
+def _gate_halves(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(x + row * 2 * WIDTH + column, column < WIDTH).to(tl.float32)
+    up = tl.load(x + (row * 2 + 1) * WIDTH + column, column < WIDTH).to(tl.float32)
+    tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, column < WIDTH)
+
+
+def silu_gate(x: Tensor) -> Tensor:
+    out = x.new_empty(*x.shape[:-1], width := x.shape[-1] // 2)
+    _gate_halves[out.numel() // width, -(-width // 2048)](x, out, width, 2048)
+    return out
