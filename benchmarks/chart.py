@@ -7,12 +7,12 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
-ROW = re.compile(r"^\| ([\d.]+B) \| `(\w+)`[^|]*\| ([\d,]+) \| ([\d,]+)", re.MULTILINE)
+ROW = re.compile(r"^\| ([\d.]+B) \| `([\w-]+)`[^|]*\| ([\d,]+) \| ([\d,]+)", re.MULTILINE)
 
 rows = ROW.findall((DOCS / "performance.md").read_text())
 plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "corellm", "font.size": 9})
 models = list(dict.fromkeys(model for model, *_ in rows))
-figure, panels = plt.subplots(1, len(models), figsize=(9, 3), sharex=True, layout="constrained")
+figure, panels = plt.subplots(1, len(models), figsize=(9, 3.4), sharex=True, layout="constrained")
 for model, panel in zip(models, panels, strict=True):
     own = [row[1:] for row in rows if row[0] == model]
     ratios = [int(ours.replace(",", "")) / int(theirs.replace(",", "")) for _, ours, theirs in own]

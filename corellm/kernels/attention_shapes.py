@@ -53,5 +53,4 @@ def shapes(device: Gpu, itemsize: int, head_dim: int, group: int, invariant: boo
         return Shapes(narrow, narrow, wide, wide)
     wide = Shape(max(rows, 128), 64, 8, 3, registers=128)  # so that two fit a multiprocessor
     shared = Shape(wide.rows, 64, 8, 5)
-    narrow = Shape(rows, 128, 4, 3 if itemsize == 1 else 2)  # to keep as many bytes on their way
-    return Shapes(narrow, Shape(rows, 64, 4, 3, registers=128), wide, shared)
+    return Shapes(Shape(rows, 128, 4, 2), Shape(rows, 64, 4, 3, registers=128), wide, shared)
