@@ -12,10 +12,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from corellm.errors import ModelLoadError
-from corellm.layers import CausalLM, LayerContext
+from corellm.layers import CausalLM, LayerContext, upload
 from corellm_multimodal._options import placeholder_ids
 from corellm_multimodal._tower import decoder_inputs, without_decoder
-from corellm_multimodal._windows import see, upload
+from corellm_multimodal._windows import see
 
 _QWEN2, _QWEN3 = "corellm_qwen2.model:Qwen2ForCausalLM", "corellm_qwen3.model:Qwen3ForCausalLM"
 _DECODERS = {

@@ -12,15 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from corellm.layers import upload
+
 _ALIGNMENT = 16  # The published MLPs' width is no multiple of 8, which the fastest products need.
 # cuDNN is left out, since it would compile a kernel for each new size of image.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 Runs = Sequence[tuple[int, int]]
 """For each size of window, how many a frame has, and the patches in each."""
-
-
-def upload(values: Tensor, device: torch.device) -> Tensor:
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
 
 
 @sdpa_kernel(_BACKENDS)
