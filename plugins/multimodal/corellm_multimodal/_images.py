@@ -1,6 +1,7 @@
 """Turns a file, an image or an array into the RGB picture that a person would see."""
 
 import io
+import threading
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ from PIL import Image, ImageOps
 
 # Pillow has other readers too, of which one starts Ghostscript.
 _FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"
+# Pillow reads a file when its image is first used, and garbles it if two threads do so at once.
+# An image's address picks its lock, so that others can be read meanwhile.
+_LOCKS = [threading.Lock() for _ in range(61)]
 
 
 def check_size(width: int, height: int, most_pixels: int) -> None:
@@ -21,7 +25,9 @@ def read_image(source: Any, most_pixels: int) -> Image.Image:
     try:
         image = _opened(source)
         check_size(*image.size, most_pixels)  # Only a file's header has been read so far.
-        return _as_rgb(ImageOps.exif_transpose(image))
+        with _LOCKS[id(image) % len(_LOCKS)]:
+            upright = ImageOps.exif_transpose(image)  # This is a copy.
+        return _as_rgb(upright)
     except Image.UnidentifiedImageError:
         raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:

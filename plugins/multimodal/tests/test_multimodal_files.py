@@ -5,6 +5,7 @@ import contextlib
 import io
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -24,6 +25,18 @@ def saved(image, kind="PNG", **settings):
 
 def pixels(source):
     return np.asarray(read_image(source, 10_000)).astype(int)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_threads_may_share_an_image_whose_file_is_not_yet_read(kind):
+    content = saved(Image.frombytes("RGB", (600, 600), random.Random(0).randbytes(1080000)), kind)
+    expected = Image.open(io.BytesIO(content)).tobytes()
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(10):
+            shared = [Image.open(io.BytesIO(content))] * 4
+            assert {each.tobytes() for each in pool.map(read_image, shared, [10**6] * 4)} == {
+                expected
+            }
 
 
 def test_transparency_shows_white():
