@@ -71,19 +71,20 @@ class Offline:
         frontend, final = self._frontend, RequestOutputKind.FINAL_ONLY
         results, requests = [], []
         checked: object = None  # the settings of the prompt before, which this one may share
-        owns = [
+        keywords = [
             {name: values[at] for name, values in columns.items() if values[at] is not None}
             for at in range(len(batch))
         ]
-        with closing(self._read_each(batch, owns, read)) as prompts:
-            for position, own in enumerate(owns):
+        with closing(self._read_each(batch, keywords, read)) as prompts:
+            for position, own in enumerate(keywords):
                 name, seed = str(next(self._numbers)), frontend.inputs.next_seed()
                 try:
                     prompt = next(prompts)
                     settings = id(params[position]), {k: id(value) for k, value in own.items()}
                     if settings != checked:
                         open_prompt = frontend.opener(params[position], own, final)
-                    checked, (result, new) = settings, open_prompt(name, prompt, seed)
+                        checked = settings
+                    result, new = open_prompt(name, prompt, seed)
                 except ValueError as error:
                     raise _at_position(position, error) from error.__cause__
                 results.append(result)

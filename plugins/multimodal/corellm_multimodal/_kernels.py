@@ -1,4 +1,4 @@
-"""The encoder's work between its products, in Triton. In torch it is a third of the whole."""
+"""Triton kernels for the steps between the image encoder's matrix products."""
 
 import triton
 import triton.language as tl

@@ -78,7 +78,8 @@ def allocate(context: LayerContext, parts: Sequence[Part]) -> Packed:
         if is_spread
         else columns.count // matrix.code.per_byte
     )
-    zeros_type = torch.float32 if on_gpu else torch.int8  # A GPU prefetches no smaller number.
+    # The GPU kernel can load numbers ahead of their use only if each has at least four bytes.
+    zeros_type = torch.float32 if on_gpu else torch.int8
     packed = Packed(
         matrix.code,
         columns.group,

@@ -52,7 +52,7 @@ class Chooser(NamedTuple):
 
     @property
     def _has_one_sum(self) -> bool:
-        """Scales that change along the inputs need a second, which takes as many registers."""
+        """Whether one running sum is enough. Scales that vary along the inputs need two sums."""
         has_one_scale = self.packed.code == Code.FP8 and self.packed.scales.shape[1] == 1
         return has_one_scale and self.itemsize == 1
 
