@@ -16,7 +16,7 @@ from corellm.frontend.engines.calls import CheckOutput
 from corellm.frontend.frontend import Frontend
 from corellm.frontend.progress import Progress, interrupts_between_steps
 from corellm.frontend.results import Result
-from corellm.sampling_params import RequestOutputKind
+from corellm.sampling_params import RequestOutputKind, SamplingParams
 
 Bar = bool | Callable[..., Any]
 Read = Callable[[Any, Mapping[str, Any]], Any]
@@ -80,7 +80,7 @@ class Offline:
                 name, seed = str(next(self._numbers)), frontend.inputs.next_seed()
                 try:
                     prompt = next(prompts)
-                    settings = id(params[position]), {k: id(value) for k, value in own.items()}
+                    settings = _fingerprint(params[position]), {k: id(v) for k, v in own.items()}
                     if settings != checked:
                         open_prompt = frontend.opener(params[position], own, final)
                         checked = settings
@@ -139,6 +139,17 @@ class Offline:
                 if ended:
                     engine.abort(ended)  # The engine knows nothing of stop strings.
                 progress.update(finished)
+
+
+def _fingerprint(params: Any) -> object:
+    """Scripts often build the same settings anew for each prompt. Those have equal fingerprints."""
+    if type(params) is not SamplingParams:
+        return id(params)
+    return [
+        (name, type(value), value if type(value) in (int, float) else id(value))
+        for name, value in vars(params).items()
+        if name not in ("stop", "stop_token_ids") or type(value) is not list or value
+    ]
 
 
 def as_batch(prompts: Any) -> list[Any]:

@@ -15,9 +15,13 @@ from corellm.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("corellm")
 
+# Requests take turns to make text of this many tokens, while the device is busy with a step.
+# Otherwise the device would wait for all of it when a batch ends.
+_TEXT_INTERVAL = 32
+
 
 class _Choice:
-    """One completion. Unless it has stop strings, its tokens become text only when that is read."""
+    """One completion. Unless it has stop strings, its tokens become text in runs."""
 
     def __init__(self, index: int, params: SamplingParams, text: Detokenizer | None) -> None:
         self.whole = CompletionOutput(index, "", [])
@@ -143,6 +147,8 @@ class Result:
             return False
         if self._only_tokens and not update.finish_reason and not update.logprobs:
             choice.whole.token_ids += update.token_ids
+            if (len(choice.whole.token_ids) + update.id) % _TEXT_INTERVAL == 0:
+                choice.settle_text()
             return False
         whole, kept = choice.whole, choice.add(update)
         if not self.metrics.first_token_ts and (kept or update.pooled is not None):

@@ -76,6 +76,7 @@ def _silu_gate(
 
 
 def silu_gate(x: Tensor) -> Tensor:
+    """The SiLU of the first half of each row, times its second half."""
     rows, width = x.shape[0], x.shape[1] // 2
     out = x.new_empty(rows, width)
     _silu_gate[(rows, -(-width // 1024))](x.contiguous(), out, width, 1024, **chained(x.device))

@@ -8,6 +8,7 @@ Weights that the kernel before it produced count as inputs. Every program must m
 from corellm.kernels.gpu import Gpu, describe
 from corellm.kernels.triton_chain import await_inputs, chained, prefetch
 from corellm.kernels.triton_matmul import finish_product, weight_rows
+from corellm.kernels.triton_pointwise import silu_gate
 
 __all__ = [
     "Gpu",
@@ -16,5 +17,6 @@ __all__ = [
     "describe",
     "finish_product",
     "prefetch",
+    "silu_gate",
     "weight_rows",
 ]

@@ -177,7 +177,6 @@ def main(capability):
     recurrent(fastest, BF16)
     latents(fastest, BF16)
     encoder.turn(torch.empty(1, 4, 3, 16, 80, dtype=BF16), torch.empty(4, 80))
-    encoder.silu_gate(torch.empty(1, 4, 6848, dtype=BF16))
     for dtype, rows in [(BF16, 8), (BF16, 1024), (FP32, 8)]:
         adapters(dtype, rows)
     print(json.dumps(shared))

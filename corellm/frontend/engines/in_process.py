@@ -21,6 +21,7 @@ from corellm.core.startup import start_engine
 from corellm.errors import EngineDeadError
 from corellm.frontend.engines.base import Checkers, Engine, T, run_into
 from corellm.frontend.engines.calls import Call
+from corellm.frontend.engines.preparing import prepare_all
 from corellm.frontend.setup import ModelSetup
 from corellm.plugins.context import Services
 
@@ -84,17 +85,8 @@ class InProcessEngine(Engine):
 
     def prepare(self, requests: Sequence[NewRequest]) -> tuple[list[Request], Checkers]:
         """The part of `submit` that may be slow, and that any thread may run."""
-        core, prepared = self.core, []
-        try:
-            for request in requests:
-                if request.is_abandoned:
-                    raise ValueError("The request was aborted.")
-                prepared.append(core.prepare(request))
-        except BaseException as error:
-            error.request_id = requests[len(prepared)].id  # type: ignore[attr-defined]
-            for each in prepared:
-                core.discard(each)
-            raise
+        core = self.core
+        prepared = prepare_all(core, requests)
         return prepared, {request.id: core.handlers.checkers(request) for request in prepared}
 
     def add(self, requests: list[Request], at_once: int | None) -> None:

@@ -25,17 +25,3 @@ def turn(qkv: Tensor, turns: Tensor) -> None:
     frames, patches, _, heads, dim = qkv.shape
     blocks = triton.next_power_of_2(2 * heads), triton.next_power_of_2(dim // 2)
     _turn_heads[frames * patches,](qkv, turns, patches, heads, dim // 2, *blocks)
-
-
-@triton.jit
-def _gate_halves(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(x + row * 2 * WIDTH + column, column < WIDTH).to(tl.float32)
-    up = tl.load(x + (row * 2 + 1) * WIDTH + column, column < WIDTH).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, column < WIDTH)
-
-
-def silu_gate(x: Tensor) -> Tensor:
-    out = x.new_empty(*x.shape[:-1], width := x.shape[-1] // 2)
-    _gate_halves[out.numel() // width, -(-width // 2048)](x, out, width, 2048)
-    return out

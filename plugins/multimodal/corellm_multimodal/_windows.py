@@ -100,8 +100,8 @@ def _mlp(mlp: Any, x: Tensor, activation: str) -> Tensor:
 
 def _gate(mlp: Any, both: Tensor, activation: str) -> Tensor:
     if both.is_cuda and activation == "silu":
-        from corellm_multimodal._kernels import silu_gate
+        from corellm.kit.gpu import silu_gate
 
-        return silu_gate(both)
+        return silu_gate(both.flatten(0, 1)).unflatten(0, both.shape[:2])
     gate, up = both.chunk(2, -1)
     return mlp.act_fn(gate) * up

@@ -38,6 +38,7 @@ class HeadProposer(PacedProposer):
     """
 
     reads_next_token = True
+    memory, worthwhile = 0.98, 1.05  # A head is right at a steady rate, which can be known well.
     _head: Head
 
     def attach(self, runtime: DraftRuntime) -> None:

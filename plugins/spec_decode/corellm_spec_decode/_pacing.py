@@ -8,10 +8,10 @@ from corellm_spec_decode._config import Config
 
 # A step costs 1 + tokens / this, in units of reading the weights once.
 _TOKENS_PER_WEIGHT_READ = {"cuda": 300, "cpu": 8}
-_WORTHWHILE = 1.15  # a predicted gain below this is within the error of that model
 _MEMORY = 0.9  # how much of the evidence survives a step that brings more
-_PROBE_GAPS = 4, 64  # steps between trials while drafting is off: the first gap, and the longest
-_PROBE_SHARE = 0.05  # of the steps' cost, which is the most that trials may add
+_PROBE_GAPS = 4, 64  # steps between trials while drafting is off: the first gap, and a long one
+_PROBE_SHARE = 0.0025  # Gaps go on growing until the trials' drafts cost this share of the steps.
+_BACKLOG_SHARE = 0.05  # of the steps' cost, which is the most that catching up for trials may add
 FROM_DEVICE = 2**31  # a start for a draft model's pass that the slot's true length always corrects
 
 
@@ -32,6 +32,10 @@ class PacedProposer(Proposer):
 
     pass_cost = 0.0
     """What drafting one more token costs, as a share of a step of the target."""
+    memory = _MEMORY
+    """How much of the acceptance rate's evidence survives each verification."""
+    worthwhile = 1.15
+    """A predicted gain below this is within the error of the estimates."""
 
     def __init__(self, context: PluginContext, config: Config) -> None:
         self.max_drafts, self.config, self.engine = (
@@ -43,20 +47,20 @@ class PacedProposer(Proposer):
         self._per_token = 1 / _TOKENS_PER_WEIGHT_READ[self.engine.device.type]
         self._accepted, self._rejected = 1.5, 0.5  # a hopeful start
         self._asked, self._answered = 1.0, 1.0  # requests that could have had drafts, and had some
-        self._fresh, self._savings = False, 0.0
+        self._faded, self._savings = 1.0, 0.0
         self._gap = self._until_probe = _PROBE_GAPS[0]
 
     def observe(self, request: RequestView, drafted: int, accepted: int) -> None:
-        if not self._fresh:
-            self._accepted *= _MEMORY
-            self._rejected *= _MEMORY
-            self._fresh = True
+        if self._faded > _MEMORY:  # A large batch counts as one step's evidence.
+            self._accepted *= self.memory
+            self._rejected *= self.memory
+            self._faded *= self.memory
         self._accepted += accepted
         self._rejected += accepted < drafted
         self._answered += 1
 
     def plan(self, requests: Sequence[RequestView]) -> int:
-        batch, self.probing, self._fresh = len(requests), False, False
+        batch, self.probing, self._faded = len(requests), False, 1.0
         if batch > (self.config.disable_by_batch_size or batch):
             return 0
         if not self.config.adaptive:
@@ -80,14 +84,16 @@ class PacedProposer(Proposer):
 
     def _time_to_probe(self, requests: Sequence[RequestView]) -> bool:
         batch = len(requests)
-        self._until_probe -= 1
-        self._savings += _PROBE_SHARE * (1 + batch * self._per_token)
+        plain, trial = (fixed + batch * self._per_token for fixed in (1, self.pass_cost))
+        longest = max(_PROBE_GAPS[1], round(trial / plain / _PROBE_SHARE))
+        self._until_probe = min(self._until_probe, longest) - 1
+        self._savings += _BACKLOG_SHARE * plain
         if self._until_probe > 0 or not self._best_count(batch, 0.9, 1):
             return False  # not yet, or the batch fills the device however good the drafts are
         if (cost := self.backlog(requests) * self._per_token) > self._savings:
             return False
         self._savings -= cost
-        self._gap = self._until_probe = min(2 * self._gap, _PROBE_GAPS[1])
+        self._gap = self._until_probe = min(2 * self._gap, longest)
         self._accepted *= 0.5  # what is known has aged
         self._rejected *= 0.5
         return True
@@ -97,7 +103,7 @@ class PacedProposer(Proposer):
         # A GPU schedules rows before it knows whether they hold drafts, and pays for all of them.
         rows = batch * (1 if self.engine.device.type == "cuda" else coverage)
         plain = 1 + batch * self._per_token
-        best, best_gain, tokens = 0, _WORTHWHILE**coverage, 1.0
+        best, best_gain, tokens = 0, self.worthwhile**coverage, 1.0
         room = self.engine.max_num_batched_tokens // batch - 1
         for count in range(1, min(self.max_drafts, room) + 1):
             tokens += coverage * rate**count

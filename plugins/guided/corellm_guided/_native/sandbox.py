@@ -24,7 +24,7 @@ from typing import Any, TypeVar
 from corellm_guided._allowance import TICK_SECONDS, LimitError, current, excuse, waiting
 
 MAX_BYTES = 2 * 2**30
-MAX_JOBS = 8
+MAX_JOBS, _MAX_IDLE = 8, 4
 _FAIR_SECONDS = 2.0  # When all places are taken, a job that has run this long gives up its own.
 _START_SECONDS = 120.0  # for loading a library, which is not the constraint's time
 _PROGRAM = Path(__file__).with_name("fork_server.py")
@@ -49,7 +49,7 @@ class Sandbox:
         milliseconds of a fork. That suits jobs that are short and leave nothing behind.
         """
         self._server, self._setup = _servers.setdefault(library, _Server()), pickle.dumps(setup)
-        self._idle: deque[_Process] = deque(maxlen=1 if reuses else 0)
+        self._idle: deque[_Process] = deque(maxlen=_MAX_IDLE if reuses else 0)
 
     def run(self, function: Callable[..., T], *arguments: Any, is_trial: bool = False) -> T:
         """Return `function(setup(), *arguments)`. The job ends with the caller's allowance.
