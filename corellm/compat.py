@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from corellm._flags import json_or_text
+from corellm._interpreter import rare_full_collections
 
 logger = logging.getLogger("corellm")
 
@@ -162,7 +163,8 @@ def resolve(module: str, name: str) -> Any:
     if target is None:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
     home, _, attribute = target.partition(":")
-    return getattr(importlib.import_module(home), attribute)
+    with rare_full_collections():  # They would take a fifth of the time that torch takes to load.
+        return getattr(importlib.import_module(home), attribute)
 
 
 class _AliasImporter:

@@ -97,7 +97,10 @@ def test_rotate_and_cache(tuned, normal, heads, kv_heads, dim, rotates, normaliz
     qkv = normal(24, heads + 2 * kv_heads, dim)
     cache = normal(blocks, 2, kv_heads, 4, dim).permute(1, 2, 0, 3, 4)
     rotary = normal(32, dim).float().sin() if rotates else None
-    extras = rotary, HeadNorms(normal(dim), normal(dim), 1e-6) if normalizes else None
+    extras = (
+        rotary,
+        HeadNorms(normal(dim), normal(dim), 1e-6, float(rotates)) if normalizes else None,
+    )
     expected_cache = cache.clone()
     expected = reference.rotate_and_cache(qkv.clone(), expected_cache, batch, *extras)
     assert_close(tuned.rotate_and_cache(qkv, cache, batch, *extras), expected)

@@ -90,7 +90,12 @@ def test_fused_products(dtype, kernels, rows, outputs, inputs):
         normal(outputs, inputs, dtype=dtype) / inputs**0.5,
     )
     bias, gain = normal(outputs, dtype=dtype), 1 + normal(inputs, dtype=dtype) / 4
-    for options in [(bias, (gain, 1e-5), "silu"), (None, (gain, 0.5), None), (bias, None, "relu")]:
+    norms = [
+        (bias, (gain, 1e-5), "silu"),
+        (None, (gain, 0.5), None),
+        (None, (gain, 0.5), None, 1.0),
+    ]
+    for options in [*norms, (bias, None, "relu")]:
         wide = [o.float() if torch.is_tensor(o) else o for o in (x, weight, *options)]
         assert_close(kernels.project(x, weight, *options), reference.project(*wide))
     residual, product = normal(rows, outputs, dtype=dtype), x.double() @ weight.double().T
@@ -120,7 +125,7 @@ def test_rotate_and_cache(dtype, heads, kv_heads, dim, rotates, normalizes):
     qkv = normal(9, heads + 2 * kv_heads, dim, dtype=dtype)
     cache = normal(table.max() + 1, 2, kv_heads, 4, dim, dtype=dtype).permute(1, 2, 0, 3, 4)
     rotary = normal(32, dim).sin() if rotates else None
-    gains = HeadNorms(normal(dim, dtype=dtype), normal(dim, dtype=dtype), 1e-6)
+    gains = HeadNorms(normal(dim, dtype=dtype), normal(dim, dtype=dtype), 1e-6, float(rotates))
     extras = rotary, gains if normalizes else None
     expected_cache = cache.clone()
     expected = reference.rotate_and_cache(qkv.clone(), expected_cache, batch, *extras)

@@ -73,8 +73,11 @@ class NativeKernels(CpuKernels):
         return super().linear(x, weight, bias) if y is None else y
 
     def project(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, norm: Gain | None, gate: str | None
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, norm: Gain | None, gate: str | None,
+        offset: float = 0.0,
     ) -> Tensor:
+        if norm is not None and offset:
+            x, norm = self.rms_norm(x, *norm, offset), None
         y = None
         if gate is None or (gate in ("silu", "swish") and bias is None):
             y = self._product(_GATED if gate else _PLAIN, x, weight, bias, norm)
@@ -157,6 +160,7 @@ class NativeKernels(CpuKernels):
         self._c.rotate_and_cache(
             qkv.data_ptr(), cache.data_ptr(), index.data_ptr(), positions.data_ptr(),
             _address(rotary), _address(gains[0]), _address(gains[1]), norms.eps if norms else 0,
+            norms.offset if norms else 0,
             qkv.shape[0], heads, kv_heads, block_size, dim,
             0 if rotary is None else rotary.shape[1] // 2, torch.get_num_threads(),
         )  # fmt: skip

@@ -60,19 +60,20 @@ class CudaKernels(Kernels):
         return self.project(x, weight, bias, None, None)
 
     def project(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, norm: Gain | None, gate: str | None
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, norm: Gain | None, gate: str | None,
+        offset: float = 0.0,
     ) -> Tensor:
         if gate in _SILU and bias is None and self._is_large_gate(x, weight):
-            return triton_gate.gated_product(self.rms_norm(x, *norm) if norm else x, weight)
+            return triton_gate.gated_product(self.rms_norm(x, *norm, offset) if norm else x, weight)
         blocks = self._blocks(x, weight, gate in _SILU)
         if norm is not None and (blocks is None or blocks.rows > 1):
-            x, norm = self.rms_norm(x, *norm), None
+            x, norm = self.rms_norm(x, *norm, offset), None
         if blocks is None:
             y, gated = super().linear(x, weight, bias), False
         else:
             rows, gated = x.reshape(-1, x.shape[-1]).contiguous(), gate in _SILU
             y = x.new_empty(*x.shape[:-1], len(weight) // (1 + gated))
-            product(blocks, rows, weight, y.view(len(rows), -1), bias, norm, gated)
+            product(blocks, rows, weight, y.view(len(rows), -1), bias, norm, gated, offset=offset)
         return y if gate is None or gated else self.gate(y, gate)
 
     def add_product(self, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:

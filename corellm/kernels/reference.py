@@ -34,6 +34,7 @@ class HeadNorms:
     query: Tensor
     key: Tensor
     eps: float
+    offset: float = 0.0
 
 
 def turn(heads: Tensor, angles: Tensor) -> Tensor:
@@ -56,10 +57,11 @@ class Kernels:
         return F.linear(x, weight, bias)
 
     def project(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, norm: Gain | None, gate: str | None
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, norm: Gain | None, gate: str | None,
+        offset: float = 0.0,
     ) -> Tensor:
-        """`linear`, after `rms_norm` if there is a `norm`, and before any `gate`."""
-        y = self.linear(x if norm is None else self.rms_norm(x, *norm), weight, bias)
+        """`linear`, after any `norm`, to whose weight `offset` is added, and before any `gate`."""
+        y = self.linear(x if norm is None else self.rms_norm(x, *norm, offset), weight, bias)
         return y if gate is None else self.gate(y, gate)
 
     def add_product(self, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
@@ -121,8 +123,8 @@ class Kernels:
         both = qkv[:, :-kv_heads].float()
         if norms is not None:
             both = both * torch.rsqrt(both.square().mean(-1, keepdim=True) + norms.eps)
-            both[:, :-kv_heads] *= norms.query
-            both[:, -kv_heads:] *= norms.key
+            both[:, :-kv_heads] *= norms.query.float() + norms.offset
+            both[:, -kv_heads:] *= norms.key.float() + norms.offset
         if rotary is not None:
             both = turn(both, rotary[batch.positions])
         qkv[:, :-kv_heads] = both

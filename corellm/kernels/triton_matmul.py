@@ -64,7 +64,7 @@ def finish_product(
 @triton.jit(do_not_specialize=["ahead"])
 def _one_row(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    outputs: int, inputs: int, ahead: int, gain: tl.tensor, eps: float,
+    outputs: int, inputs: int, ahead: int, gain: tl.tensor, eps: float, OFFSET: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     GATED: tl.constexpr, ADDS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -84,7 +84,8 @@ def _one_row(
         value = tl.load(x + at, at < inputs, 0.0).to(tl.float32)
         if gain is not None:
             squares += value * value
-            value *= tl.load(gain + at, at < inputs, 0.0).to(tl.float32)
+            factor = tl.load(gain + at, at < inputs, 0.0).to(tl.float32)
+            value *= factor + OFFSET if OFFSET != 0 else factor
         acc += w.to(tl.float32) * value
         w = following
     y = tl.sum(acc, 1)[None, :]
@@ -131,10 +132,11 @@ def product(
     norm: Gain | None = None,
     gated: bool = False,
     adds: bool = False,
+    offset: float = 0.0,
 ) -> Tensor:
     """Write `silu_gate(rms_norm(x) @ weight.T + bias)` to `out`, or add it.
 
-    All are contiguous. Only one row may have a `norm`.
+    All are contiguous. Only one row may have a `norm`, to whose weight `offset` is added.
     """
     (rows, outputs), (columns, inputs), size = out.shape, weight.shape, weight.element_size()
     is_aligned = (inputs * size | weight.data_ptr()) % 16 == 0
@@ -143,7 +145,8 @@ def product(
     common = x, weight, bias, out, outputs, inputs, ahead
     launch = {"num_warps": blocks.warps, "num_stages": blocks.stages, **chained(x.device)}
     if blocks.rows == 1:
-        _one_row[grid](*common, *norm or (None, 0.0), *blocks[1:3], gated, adds, **launch)
+        gain = (*norm, offset) if norm else (None, 0.0, 0.0)
+        _one_row[grid](*common, *gain, *blocks[1:3], gated, adds, **launch)
     else:
         even = inputs % blocks.depth == 0
         _many_rows[grid](*common, rows, *blocks[:3], even, gated, adds, **launch)

@@ -90,7 +90,7 @@ def silu_gate(x: Tensor) -> Tensor:
 def _rotate_and_cache(
     qkv: tl.tensor, cache: tl.tensor, positions: tl.tensor, cache_index: tl.tensor,
     rotary: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: float,
-    key_scale: float, value_scale: float, MOST: tl.constexpr,
+    OFFSET: tl.constexpr, key_scale: float, value_scale: float, MOST: tl.constexpr,
     head_lines: int, BLOCK_LINES: tl.constexpr, PAGE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, CHAINED: tl.constexpr,
@@ -108,6 +108,9 @@ def _rotate_and_cache(
     if query_norm is not None:
         gains = tl.where(is_query, query_norm, key_norm) + column
         low_gain, high_gain = tl.load(gains, changes, 1.0), tl.load(gains + apart, changes, 1.0)
+        if OFFSET != 0:
+            low_gain = tl.where(changes, low_gain.to(tl.float32) + OFFSET, 1.0)
+            high_gain = tl.where(changes, high_gain.to(tl.float32) + OFFSET, 1.0)
     if rotary is not None:
         angles = rotary + tl.load(positions + token) * 2 * PAIRS + pair + head * 0
         cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + PAIRS, turns, 0.0)
@@ -153,7 +156,7 @@ def rotate_and_cache(
     (tokens, all_heads, head_dim), kv_heads = qkv.shape, cache.shape[1]
     heads, half = all_heads - 2 * kv_heads, head_dim // 2
     pairs = half if rotary is None else rotary.shape[1] // 2
-    gains = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
+    gains = (norms.query, norms.key, norms.eps, norms.offset) if norms else (None, None, 0.0, 0.0)
     most = 0 if cache.dtype == qkv.dtype else torch.finfo(cache.dtype).max
     _rotate_and_cache[(tokens, -(-all_heads // 16))](
         qkv, cache, batch.positions, batch.cache_index, rotary, *gains, *scales, most,

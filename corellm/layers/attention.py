@@ -129,8 +129,10 @@ class Attention(nn.Module):
 
     def _fuse_or_apply(self, qkv: Tensor, query_norm: Norm, key_norm: Norm) -> HeadNorms | None:
         """Return the norms for the rotary kernel to apply, or apply those that it cannot."""
-        if is_plain(query_norm) and is_plain(key_norm) and query_norm.eps == key_norm.eps:
-            return HeadNorms(query_norm.weight, key_norm.weight, query_norm.eps)
+        if is_plain(query_norm) and is_plain(key_norm):
+            settings = query_norm.eps, query_norm._offset
+            if settings == (key_norm.eps, key_norm._offset):
+                return HeadNorms(query_norm.weight, key_norm.weight, *settings)
         query, key, _ = qkv.split([self.heads, self.kv_heads, self.kv_heads], dim=1)
         query.copy_(query_norm(query.contiguous()))
         key.copy_(key_norm(key.contiguous()))

@@ -107,9 +107,10 @@ class ShardedLayer(nn.Module):
         bias: Tensor | None = None,
         norm: Gain | None = None,
         gate: str | None = None,
+        offset: float = 0.0,
     ) -> Tensor:
         if self.storage is None:
-            return self._kernels.project(x, self.weight, bias, norm, gate)
+            return self._kernels.project(x, self.weight, bias, norm, gate, offset)
         return self.storage.project(x, bias, norm, gate)
 
     def _logits(self, x: Tensor) -> Tensor:
@@ -242,13 +243,12 @@ class QKVLinear(ShardedLayer):
 
 
 def _project(layer: ShardedLayer, x: Tensor, norm: Norm | None, gate: str | None = None) -> Tensor:
-    is_hooked, gain = layer._hooked(), None
-    if is_plain(norm) and not is_hooked:
-        gain = norm.weight, norm.eps
-    elif norm is not None:
-        x = norm(x)
+    is_hooked = layer._hooked()
+    if is_plain(norm) and not is_hooked and not (norm._offset and layer.storage):
+        return layer._product(x, layer.bias, (norm.weight, norm.eps), gate, norm._offset)
+    x = x if norm is None else norm(x)
     if not is_hooked:
-        return layer._product(x, layer.bias, gain, gate)
+        return layer._product(x, layer.bias, None, gate)
     y = layer._run_hooks(x, layer._product(x))
     y = y if layer.bias is None else y.add_(layer.bias)
     return y if gate is None else layer._kernels.gate(y, gate)

@@ -8,6 +8,8 @@ from corellm.layers.context import LayerContext
 
 
 class RMSNorm(nn.Module):
+    _offset = 0.0
+
     def __init__(self, context: LayerContext, size: int, eps: float) -> None:
         super().__init__()
         self.weight = context.parameter(size)
@@ -15,14 +17,13 @@ class RMSNorm(nn.Module):
         self._kernels = context._kernels
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._kernels.rms_norm(x, self.weight, self.eps)
+        return self._kernels.rms_norm(x, self.weight, self.eps, self._offset)
 
 
 class ZeroCenteredRMSNorm(RMSNorm):
     """Multiplies by 1 + `weight`, as Gemma's norms do. That sum is never rounded to 16 bits."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._kernels.rms_norm(x, self.weight, self.eps, 1.0)
+    _offset = 1.0
 
 
 class GatedRMSNorm(RMSNorm):
@@ -38,7 +39,7 @@ class GatedRMSNorm(RMSNorm):
 
 
 def is_plain(norm: object) -> TypeGuard[RMSNorm]:
-    """Whether `norm` is an unchanged RMSNorm, so that a fused kernel may stand in for it."""
-    if type(norm) is not RMSNorm or "forward" in vars(norm):
+    """Whether `norm` is one of our own, unchanged, so that a fused kernel may stand in for it."""
+    if not isinstance(norm, RMSNorm) or type(norm) not in (RMSNorm, ZeroCenteredRMSNorm):
         return False
-    return not (norm._forward_hooks or norm._forward_pre_hooks)
+    return not ("forward" in vars(norm) or norm._forward_hooks or norm._forward_pre_hooks)

@@ -35,7 +35,7 @@ _SIGNATURES = {
     "routed": (4, 0, 7),
     "choose_experts": (4, 1, 7),
     "combine": (4, 0, 5),
-    "rotate_and_cache": (7, 1, 7),
+    "rotate_and_cache": (7, 2, 7),
     "attend": (8, 2, 11),
     "convolve": (7, 0, 8),
     "gated_delta": (12, 0, 10),

@@ -7,39 +7,39 @@
 #define COLUMNS (LANES == 16 ? 4 : 2)  // vectors of a value that are summed at once
 
 // The first 2 * `pairs` values of the head turn.
-static void rotate(element *out, const element *head, const element *gain, float eps,
+static void rotate(element *out, const element *head, const element *gain, float eps, float offset,
                    const float *angles, int64_t pairs, int64_t dim) {
     float scale = gain ? inverse_rms(head, dim, eps) : 1;
     for (int64_t i = 0; i < pairs; i += LANES) {
         int64_t n = pairs - i;
         floats low = load(head + i, n) * scale, high = load(head + pairs + i, n) * scale;
-        if (gain) low *= load(gain + i, n), high *= load(gain + pairs + i, n);
+        if (gain) low *= load(gain + i, n) + offset, high *= load(gain + pairs + i, n) + offset;
         floats cos = load_floats(angles + i, n), sin = load_floats(angles + pairs + i, n);
         store(out + i, low * cos - high * sin, n);
         store(out + pairs + i, high * cos + low * sin, n);
     }
     for (int64_t i = 2 * pairs; i < dim; i += LANES) {
         floats still = load(head + i, dim - i) * scale;
-        store(out + i, gain ? still * load(gain + i, dim - i) : still, dim - i);
+        store(out + i, gain ? still * (load(gain + i, dim - i) + offset) : still, dim - i);
     }
 }
 
 // qkv is [tokens, heads + 2 * kv_heads, dim], and the cache [blocks, 2, kv_heads, block_size, dim].
 void rotate_and_cache(element *qkv, element *cache, const int64_t *cache_index,
                       const int64_t *positions, const float *rotary, const element *query_gain,
-                      const element *key_gain, float eps, int64_t tokens, int64_t heads,
-                      int64_t kv_heads, int64_t block_size, int64_t dim, int64_t pairs,
-                      int64_t threads) {
+                      const element *key_gain, float eps, float offset, int64_t tokens,
+                      int64_t heads, int64_t kv_heads, int64_t block_size, int64_t dim,
+                      int64_t pairs, int64_t threads) {
 #pragma omp parallel for num_threads(threads) if (tokens > 16)
     for (int64_t token = 0; token < tokens; token++) {
         const float *angles = rotary ? rotary + positions[token] * 2 * pairs : NULL;
         element *head = qkv + token * (heads + 2 * kv_heads) * dim;
         int64_t block = cache_index[token] / block_size, within = cache_index[token] % block_size;
         for (int64_t h = 0; h < heads; h++, head += dim)
-            rotate(head, head, query_gain, eps, angles, pairs, dim);
+            rotate(head, head, query_gain, eps, offset, angles, pairs, dim);
         for (int64_t h = 0; h < 2 * kv_heads; h++, head += dim) {
             element *place = cache + ((block * 2 * kv_heads + h) * block_size + within) * dim;
-            if (h < kv_heads) rotate(place, head, key_gain, eps, angles, pairs, dim);
+            if (h < kv_heads) rotate(place, head, key_gain, eps, offset, angles, pairs, dim);
             else memcpy(place, head, dim * sizeof(element));
         }
     }
