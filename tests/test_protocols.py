@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -89,6 +91,39 @@ def test_a_handler_follows_its_requests(cpu_llm):
     with pytest.raises(ValueError, match="Request 1: not this one"):
         llm.generate(["a", "b"], [tagged("innocent"), tagged("refused")])
     assert diary.events["innocent"] == ["close"]
+
+
+class Slow(Diary):
+    def prepare(self, request):
+        self.threads.add(threading.get_ident())
+        time.sleep(0.05 if request.params.extra_args["tag"] == "refused" else 0.01)
+        return super().prepare(request)
+
+
+def test_a_batch_that_is_slow_to_prepare_gets_threads_and_is_still_all_or_none(cpu_llm):
+    slow = Slow()
+    slow.threads, prompts = set(), [[1 + n] for n in range(20)]
+    llm = cpu_llm(plugins=[plugin(request_handler=lambda _: slow)])
+    results = llm.generate(prompts, [tagged(n, max_tokens=1) for n in range(20)])
+    assert [result.outputs[0].tag for result in results] == list(range(20))
+    assert len(slow.threads) > 1
+
+    slow.events.clear()
+    tags = ["refused" if n in (7, 9) else n for n in range(20)]
+    with pytest.raises(ValueError, match=r"Request 7: .*not this one"):
+        llm.generate(prompts, [tagged(tag) for tag in tags])
+    assert slow.events.keys() > set(range(7))
+    assert all(events == ["close"] for events in slow.events.values())
+
+
+def test_settings_that_only_look_alike_are_each_checked(cpu_llm):
+    params = [SamplingParams(max_tokens=3, ignore_eos=True) for _ in range(4)]
+    params[2].max_tokens = 5
+    results = cpu_llm().generate([[1]] * 4, params)
+    assert [len(result["token_ids"]) for result in results] == [3, 3, 5, 3]
+    params[1].max_tokens = 3.0
+    with pytest.raises(ValueError, match="Request 1: max_tokens must be an integer"):
+        cpu_llm().generate([[1]] * 4, params)
 
 
 class Seer(RequestHandler):

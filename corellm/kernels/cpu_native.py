@@ -73,7 +73,12 @@ class NativeKernels(CpuKernels):
         return super().linear(x, weight, bias) if y is None else y
 
     def project(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, norm: Gain | None, gate: str | None,
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm: Gain | None,
+        gate: str | None,
         offset: float = 0.0,
     ) -> Tensor:
         if norm is not None and offset:

@@ -60,7 +60,12 @@ class CudaKernels(Kernels):
         return self.project(x, weight, bias, None, None)
 
     def project(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, norm: Gain | None, gate: str | None,
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm: Gain | None,
+        gate: str | None,
         offset: float = 0.0,
     ) -> Tensor:
         if gate in _SILU and bias is None and self._is_large_gate(x, weight):

@@ -57,7 +57,12 @@ class Kernels:
         return F.linear(x, weight, bias)
 
     def project(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, norm: Gain | None, gate: str | None,
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm: Gain | None,
+        gate: str | None,
         offset: float = 0.0,
     ) -> Tensor:
         """`linear`, after any `norm`, to whose weight `offset` is added, and before any `gate`."""

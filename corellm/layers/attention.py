@@ -183,12 +183,15 @@ class SelfAttention(nn.Module):
             self.q_norm = norm(context, dim, config.rms_norm_eps)
             self.k_norm = norm(context, dim, config.rms_norm_eps)
 
+    @property
+    def query_and_key_norms(self) -> tuple[Norm, Norm] | None:
+        return (self.q_norm, self.k_norm) if self._has_head_norms else None
+
     def forward(
         self, x: Tensor, batch: Batch, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         """`residual + attention(norm(x))`. `residual` may be overwritten."""
-        head_norms = (self.q_norm, self.k_norm) if self._has_head_norms else None
-        qkv = self.qkv_proj(x, norm)
+        qkv, head_norms = self.qkv_proj(x, norm), self.query_and_key_norms
         if not self._has_gate:
             return self.o_proj(self.attention(qkv, batch, head_norms), residual)
         qkv, end = qkv.view(len(qkv), -1, self.attention.head_dim), 2 * self.attention.heads

@@ -98,8 +98,7 @@ class _Eagle(Head):
     def run_layer(self, x: Tensor, residual: Tensor, batch: Batch) -> Tensor:
         if self.only_caches:
             layer = self.self_attn
-            norms = (layer.q_norm, layer.k_norm) if hasattr(layer, "q_norm") else None
-            layer.attention.remember(layer.qkv_proj(x), batch, norms)
+            layer.attention.remember(layer.qkv_proj(x), batch, layer.query_and_key_norms)
             return residual
         x = self.self_attn(x, batch, residual=residual)
         return self.mlp(x, self.post_attention_layernorm, x)
