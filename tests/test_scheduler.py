@@ -18,6 +18,7 @@ from hypothesis.stateful import (
 
 from corellm import SamplingParams
 from corellm.core.messages import NewRequest
+from corellm.core.scheduling import budget as budgets
 from corellm.core.scheduling import states
 from corellm.core.scheduling.drafts import Drafts
 from corellm.core.scheduling.geometry import CacheGeometry
@@ -344,12 +345,14 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.fixture
-def frequent_snapshots(monkeypatch):
+def small_thresholds(monkeypatch):
     for name, value in {"INTERVALS": (2, 6), "UNSTABLE_END": 2, "LEAST_SAVING": 2}.items():
         monkeypatch.setattr(states, name, value)
+    for name in ("_LEAST", "_MULTIPLE"):  # so that small engines spread their prompts too
+        monkeypatch.setattr(budgets, name, 1)
 
 
-@pytest.mark.usefixtures("frequent_snapshots")
+@pytest.mark.usefixtures("small_thresholds")
 def test_the_scheduler_and_the_cache_in_any_order():
     how = {"derandomize": True, "deadline": None, "database": None}
     run_state_machine_as_test(
@@ -357,7 +360,7 @@ def test_the_scheduler_and_the_cache_in_any_order():
     )
 
 
-@pytest.mark.usefixtures("frequent_snapshots")
+@pytest.mark.usefixtures("small_thresholds")
 def test_the_scheduler_and_the_cache_on_every_path():
     """Hypothesis prefers small cases, so plain random runs make sure that each path is taken."""
     SEEN.clear()
@@ -437,6 +440,22 @@ def test_a_long_prompt_shares_its_steps(scripted):
     model.script = lambda token, position: positions.append(position) or {}
     llm.generate([[1] * 200, [1]], SamplingParams(max_tokens=3, ignore_eos=True))
     assert positions == [0, 1, 2, 199, 200, 201]
+
+
+@pytest.mark.parametrize(("slots", "is_spread"), [(8, True), (64, False)])
+def test_a_full_engine_spreads_its_prompts_over_steps(slots, is_spread):
+    handlers, cache = Handlers({}), KVCacheManager(CacheGeometry(16, (None,), 20000), False)
+    config, sizes = SchedulerConfig(slots, 8192), []
+    scheduler = Scheduler(config, cache, handlers, Drafts(handlers, 9, "", None))
+    for number in range(30):
+        params = SamplingParams(max_tokens=200 + 37 * (number % 8))
+        scheduler.add(Request(NewRequest(number, np.ones(5000, np.int32), params)))
+    while plan := scheduler.schedule():
+        if scheduler.waiting and plan.admitted and plan.admitted[0].id > 15:
+            sizes.append(plan.step.counts.sum())
+        scheduler.commit(plan, StepResults([1] * plan.step.samples.sum()))
+    assert (np.median(sizes) < 5000) == is_spread
+    assert not scheduler.waiting and not scheduler.running
 
 
 def test_long_replies_leave_rows_for_the_states_of_later_requests():

@@ -17,6 +17,7 @@ from itertools import islice
 from operator import attrgetter
 
 from corellm.core.messages import Update
+from corellm.core.scheduling.budget import TokenBudget
 from corellm.core.scheduling.drafts import Drafts
 from corellm.core.scheduling.handlers import Handlers
 from corellm.core.scheduling.kv_cache import KVCacheManager
@@ -57,6 +58,7 @@ class Scheduler:
         self.ended: list[Update] = []  # of requests that ended between steps
         self.totals: Counter[str] = Counter()
         self._free_slots = list(range(config.max_num_seqs - 1, -1, -1))
+        self._budget = TokenBudget(config.max_num_batched_tokens)
         self._steps = self._arrivals = 0
         self.holds_new = False  # whether only requests that have run before are admitted
 
@@ -94,7 +96,8 @@ class Scheduler:
     def schedule(self) -> Plan | None:
         """Running requests come first, in order. Waiting ones get the tokens that are left."""
         self._steps += 1
-        builder = PlanBuilder(self._config.max_num_batched_tokens)
+        spreads = self._config.chunked_prefill and self._is_full()
+        builder = PlanBuilder(budget := self._budget.for_step(spreads, len(self.running)))
         has_stages, self._victim = self._config.stages > 1, None
         preemptions, blocked, self._blocked = self.totals["num_preemptions"], self._blocked, None
         if blocked and not blocked.finish_reason and self._outranks_a_running_one(blocked):
@@ -121,9 +124,16 @@ class Scheduler:
             self.running = {each.id: each for each in sorted(self.running.values(), key=_order)}
         if not builder.requests:
             return None
+        self._budget.record(budget - builder.budget)
         plan, self.cache.changes = builder.build(self.cache.changes), CacheChanges()
         plan.step.latest = latest_tokens(plan.requests) if has_stages else None
         return plan
+
+    def _is_full(self) -> bool:
+        """Whether requests are waiting, and at most an eighth of the blocks or slots is free."""
+        pool, slots = self.cache.pool, self._config.max_num_seqs
+        free = min(pool.num_free / pool.num_blocks, len(self._free_slots) / slots)
+        return bool(self.waiting) and free <= 1 / 8
 
     def _rows_per_step(self) -> int:
         requests = min(len(self.running) + len(self.waiting), self._config.max_num_seqs)
