@@ -8,7 +8,7 @@ import torch
 
 K = TypeVar("K")
 
-MAX_GRAPH_TOKENS = 2048  # past this, padding would cost more than launches do
+MAX_GRAPH_TOKENS = 4096  # past this, padding would cost more than launches do
 _MAX_FULL_TOKENS = 16384
 
 
