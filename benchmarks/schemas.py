@@ -22,7 +22,7 @@ import referencing
 import transformers
 
 from corellm import LLM, SamplingParams
-from corellm._interpreter import rare_full_collections
+from corellm._interpreter import rare_collections
 from corellm.testing import tiny_checkpoint
 from corellm.text.tokenizer import Tokenizer
 from corellm_guided import GuidedDecodingParams, UnenforcedKeywordWarning
@@ -199,7 +199,7 @@ def main() -> None:
         cases = [json.loads(line) for line in lines if line.strip()][:: args.every]
     if not cases:
         parser.error(f"{args.file} has no cases")
-    with rare_full_collections():  # as in an engine
+    with rare_collections():  # as in an engine
         print(json.dumps((close if args.close else score)(cases, args)))
 
 

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from corellm._flags import json_or_text
-from corellm._interpreter import rare_full_collections
+from corellm._interpreter import rare_collections
 
 logger = logging.getLogger("corellm")
 
@@ -163,7 +163,7 @@ def resolve(module: str, name: str) -> Any:
     if target is None:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
     home, _, attribute = target.partition(":")
-    with rare_full_collections():  # They would take a fifth of the time that torch takes to load.
+    with rare_collections():  # They would take a fifth of the time that torch takes to load.
         return getattr(importlib.import_module(home), attribute)
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-from corellm._interpreter import rare_full_collections
+from corellm._interpreter import rare_collections
 from corellm.core.messages import NewRequest
 from corellm.frontend.engines.base import Engine
 from corellm.frontend.engines.calls import CheckOutput
@@ -58,7 +58,7 @@ class Offline:
             self._drive(results, requests, bar)
             return [output for result in results if (output := result.take()) is not None]
 
-        with self.turn(), rare_full_collections():
+        with self.turn(), rare_collections():
             return self._engine.once((batch, params, columns), work)
 
     def _open(

@@ -3,7 +3,7 @@
 import copy
 import sys
 
-from corellm._interpreter import rare_full_collections
+from corellm._interpreter import rare_collections
 from corellm.cluster.external import Job, is_follower, serve_and_exit_if_follower
 from corellm.config import EngineArgs
 from corellm.frontend.engines.base import Engine
@@ -15,7 +15,7 @@ from corellm.frontend.replicas.engine import ReplicatedEngine
 from corellm.frontend.setup import ModelSetup, load_setup
 
 
-@rare_full_collections()
+@rare_collections()
 def start_for_one_thread(args: EngineArgs) -> tuple[ModelSetup, Engine]:
     """For `LLM`, which polls the engine itself."""
     if args.data_parallel_size > 1:
@@ -30,7 +30,7 @@ def start_for_one_thread(args: EngineArgs) -> tuple[ModelSetup, Engine]:
     return setup, FollowerEngine(args) if is_follower(args) else LeaderEngine(setup)
 
 
-@rare_full_collections()
+@rare_collections()
 def start_for_threads(args: EngineArgs, separate_process: bool) -> tuple[ModelSetup, Engine]:
     """For `AsyncLLM`, which uses the engine from several threads."""
     args._check()

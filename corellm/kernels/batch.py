@@ -20,8 +20,17 @@ def upload(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     tensor = array if isinstance(array, Tensor) else torch.from_numpy(array)
     if device.type == "cpu":
         return tensor.clone()
-    # torch lends a pinned buffer again only once its copy has run, so steps cannot race on one.
-    return tensor.pin_memory().to(device, non_blocking=True)
+    return pinned(tensor).to(device, non_blocking=True)
+
+
+def pinned(tensor: Tensor) -> Tensor:
+    """A copy that a GPU can fetch. `pin_memory` is slower, since it asks the driver first.
+
+    torch lends a pinned buffer again only once it has been fetched, so steps cannot race on one.
+    """
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(
+        tensor
+    )
 
 
 class Sequences(NamedTuple):

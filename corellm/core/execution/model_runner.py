@@ -14,7 +14,7 @@ from corellm.core.execution.graphs import Graphs, graph_sizes, padded_size, with
 from corellm.core.execution.inputs import NO_ROWS, PassShape, Rows, StepInputs, scatter_inputs
 from corellm.core.execution.slots import Slots
 from corellm.core.settings import Settings
-from corellm.kernels.batch import upload
+from corellm.kernels.batch import pinned, upload
 from corellm.layers import CausalLM, Embedding, Model, OutputHead
 from corellm.plugins import ModelExtension
 from corellm.plugins.discovery import blame
@@ -105,11 +105,11 @@ class ModelRunner:
                 named[name] = named[name] + values if name in named else values
             return self._run(shape, packed, named, rows.counts, [len(kind) for kind in tiles])
         shape = PassShape(size, mixed, on)
-        pinned = torch.from_numpy(self._inputs.pack(shape, rows, tiles)).pin_memory()
-        self._packed[: len(pinned)].copy_(pinned, non_blocking=True)
+        packed = pinned(torch.from_numpy(self._inputs.pack(shape, rows, tiles)))
+        self._packed[: len(packed)].copy_(packed, non_blocking=True)
         for name, buffer in self._input_buffers.items() if mixed else ():
             if name in named:
-                buffer[:size].copy_(named[name].pin_memory(), non_blocking=True)
+                buffer[:size].copy_(pinned(named[name]), non_blocking=True)
             else:
                 buffer[:size].zero_()
         self._graphs[shape].replay()

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from corellm import _logs
-from corellm._interpreter import rare_full_collections, tune_for_serving
+from corellm._interpreter import rare_collections, tune_for_serving
 from corellm._spare_core import SpareCore
 from corellm.config import EngineArgs
 from corellm.core.messages import NewRequest, Update
@@ -185,7 +185,7 @@ def serve(connection: Connection) -> None:
         if threads:
             torch.set_num_threads(threads)
         _logs.configure(level)
-        with rare_full_collections():
+        with rare_collections():
             inner = InProcessEngine(ModelSetup(args, for_front_end=False))
     except Exception as error:
         send(portable(error, EngineDeadError))
