@@ -348,7 +348,7 @@ class Machine(RuleBasedStateMachine):
 def small_thresholds(monkeypatch):
     for name, value in {"INTERVALS": (2, 6), "UNSTABLE_END": 2, "LEAST_SAVING": 2}.items():
         monkeypatch.setattr(states, name, value)
-    for name in ("_LEAST", "_MULTIPLE"):  # so that small engines spread their prompts too
+    for name in ("_WHEN_FULL", "_BESIDE_DECODING", "_MULTIPLE"):  # so that small engines spread their prompts too
         monkeypatch.setattr(budgets, name, 1)
 
 

@@ -1,13 +1,18 @@
-"""How many tokens a step may take.
+"""How many tokens a step may take. In two cases that is fewer than `max_num_batched_tokens`.
 
 While requests queue for a full engine, finishing one prompt sooner gains nothing. Prompts are then
 spread over more steps, where they use the arithmetic that decoding leaves idle. That raises the
-throughput, and shortens the longest gaps between tokens.
+throughput. And when a few prompts arrive beside requests that are decoding, smaller steps keep
+those from pausing for long, at little cost to the prompts.
 """
 
+from collections.abc import Collection
 from math import ceil
 
-_LEAST = 1024  # Smaller steps would make poor use of a GPU.
+from corellm.core.scheduling.request import Request
+
+_WHEN_FULL, _BESIDE_DECODING = 1024, 2048  # Smaller steps would make poor use of a GPU.
+_FEW_WAITING = 4
 _MULTIPLE = 256  # Such sizes need no padding in a CUDA graph.
 _ABOVE_AVERAGE = 2.5  # Most steps then hold no prompt, and the budget can follow a rising load.
 _STEPS_AVERAGED = 32
@@ -15,13 +20,18 @@ _STEPS_AVERAGED = 32
 
 class TokenBudget:
     def __init__(self, most: int) -> None:
-        self._most, self._average = most, 0.0
+        self.most, self._average = most, 0.0
 
-    def for_step(self, is_full: bool, running: int) -> int:
-        if not is_full:
-            return self._most
-        wanted = max(_LEAST, _ABOVE_AVERAGE * max(self._average, running))
-        return min(self._most, ceil(wanted / _MULTIPLE) * _MULTIPLE)
+    def for_step(self, running: Collection[Request], waiting: int, free_share: float) -> int:
+        """`free_share` is that of the blocks or of the slots, whichever is smaller."""
+        if waiting and free_share <= 1 / 8:
+            least = _WHEN_FULL
+        elif waiting <= _FEW_WAITING and any(request.num_output_tokens for request in running):
+            least = _BESIDE_DECODING
+        else:
+            return self.most
+        wanted = max(least, _ABOVE_AVERAGE * max(self._average, len(running)))
+        return min(self.most, ceil(wanted / _MULTIPLE) * _MULTIPLE)
 
     def record(self, tokens: int) -> None:
         self._average += (tokens - self._average) / _STEPS_AVERAGED

@@ -96,8 +96,7 @@ class Scheduler:
     def schedule(self) -> Plan | None:
         """Running requests come first, in order. Waiting ones get the tokens that are left."""
         self._steps += 1
-        spreads = self._config.chunked_prefill and self._is_full()
-        builder = PlanBuilder(budget := self._budget.for_step(spreads, len(self.running)))
+        builder = PlanBuilder(budget := self._step_budget())
         has_stages, self._victim = self._config.stages > 1, None
         preemptions, blocked, self._blocked = self.totals["num_preemptions"], self._blocked, None
         if blocked and not blocked.finish_reason and self._outranks_a_running_one(blocked):
@@ -129,11 +128,12 @@ class Scheduler:
         plan.step.latest = latest_tokens(plan.requests) if has_stages else None
         return plan
 
-    def _is_full(self) -> bool:
-        """Whether requests are waiting, and at most an eighth of the blocks or slots is free."""
+    def _step_budget(self) -> int:
+        if not self._config.chunked_prefill:
+            return self._budget.most
         pool, slots = self.cache.pool, self._config.max_num_seqs
         free = min(pool.num_free / pool.num_blocks, len(self._free_slots) / slots)
-        return bool(self.waiting) and free <= 1 / 8
+        return self._budget.for_step(self.running.values(), len(self.waiting), free)
 
     def _rows_per_step(self) -> int:
         requests = min(len(self.running) + len(self.waiting), self._config.max_num_seqs)
