@@ -348,7 +348,11 @@ class Machine(RuleBasedStateMachine):
 def small_thresholds(monkeypatch):
     for name, value in {"INTERVALS": (2, 6), "UNSTABLE_END": 2, "LEAST_SAVING": 2}.items():
         monkeypatch.setattr(states, name, value)
-    for name in ("_WHEN_FULL", "_BESIDE_DECODING", "_MULTIPLE"):  # so that small engines spread their prompts too
+    for name in (
+        "_WHEN_FULL",
+        "_BESIDE_DECODING",
+        "_MULTIPLE",
+    ):  # so that small engines spread their prompts too
         monkeypatch.setattr(budgets, name, 1)
 
 
@@ -456,6 +460,22 @@ def test_a_full_engine_spreads_its_prompts_over_steps(slots, is_spread):
         scheduler.commit(plan, StepResults([1] * plan.step.samples.sum()))
     assert (np.median(sizes) < 5000) == is_spread
     assert not scheduler.waiting and not scheduler.running
+
+
+@pytest.mark.parametrize(
+    ("decoding", "arriving", "size"), [(0, 1, 5000), (1, 1, 2048), (1, 9, 8192)]
+)
+def test_a_few_prompts_do_not_stall_those_that_decode(decoding, arriving, size):
+    handlers, cache = Handlers({}), KVCacheManager(CacheGeometry(16, (None,), 20000), False)
+    scheduler = Scheduler(SchedulerConfig(64, 8192), cache, handlers, Drafts(handlers, 9, "", None))
+    numbers = itertools.count()
+    for count, length in (decoding, 3), (arriving, 5000):
+        for _ in range(count):
+            prompt, params = np.ones(length, np.int32), SamplingParams(max_tokens=9)
+            scheduler.add(Request(NewRequest(next(numbers), prompt, params)))
+        if plan := scheduler.schedule():
+            scheduler.commit(plan, StepResults([1] * plan.step.samples.sum()))
+    assert plan.step.counts.sum() == size
 
 
 def test_long_replies_leave_rows_for_the_states_of_later_requests():

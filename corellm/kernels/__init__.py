@@ -22,7 +22,12 @@ def kernels_for(device: torch.device, dtype: torch.dtype, deterministic: bool = 
 
 
 def most_native_rows(dtype: torch.dtype) -> float:
-    """Larger products are left to torch where it has matrix units, which our kernels do not use."""
-    has_amx = getattr(torch.cpu, "_is_amx_tile_supported", lambda: False)()
-    is_x86 = platform.machine() == "x86_64"
-    return 16 if not is_x86 or (has_amx and dtype == torch.bfloat16) else math.inf
+    """Larger products are left to torch, where its libraries are faster than our kernels."""
+    has_amx, has_bfloat16 = (
+        getattr(torch.cpu, f"_is_{name}_supported", lambda: False)()
+        for name in ("amx_tile", "avx512_bf16")
+    )
+    if platform.machine() != "x86_64" or (has_amx and dtype == torch.bfloat16):
+        return 16  # Our kernels do not use matrix units.
+    is_recent_amd = has_bfloat16 and not has_amx  # There, torch's BLAS does not use AVX-512.
+    return 128 if dtype == torch.float32 and not is_recent_amd else math.inf
