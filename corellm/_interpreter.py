@@ -15,12 +15,13 @@ _THRESHOLDS = 10_000, 10, 100
 def rare_collections() -> Iterator[None]:
     """For a call in the user's process, whose settings are put back afterwards."""
     old = gc.get_threshold()
-    if is_raised := 0 < old[0] < _THRESHOLDS[0]:  # Otherwise another call may have raised them.
-        gc.set_threshold(*_THRESHOLDS)
+    raised = tuple(map(max, old, _THRESHOLDS)) if old[0] else old  # A zero turns collection off.
+    gc.set_threshold(*raised)
     try:
         yield
     finally:
-        if is_raised:
+        # If they were high already, another call may have raised them, and will put them back.
+        if raised != old and gc.get_threshold() == raised:
             gc.set_threshold(*old)
 
 

@@ -116,6 +116,31 @@ def test_a_batch_that_is_slow_to_prepare_gets_threads_and_is_still_all_or_none(c
     assert all(events == ["close"] for events in slow.events.values())
 
 
+class Exclusive(Diary):
+    """A long request passes its time limit if another one is prepared all the while."""
+
+    busy = 0
+
+    def prepare(self, request):
+        self.busy += 1
+        try:
+            for _ in range(40 if request.params.extra_args["tag"] > 5 else 1):
+                time.sleep(0.01)
+                if request.is_abandoned:
+                    raise ValueError("aborted")
+            if self.busy > 1 and request.params.extra_args["tag"] > 5:
+                raise ValueError("too slow")
+        finally:
+            self.busy -= 1
+        return super().prepare(request)
+
+
+def test_requests_that_take_long_to_prepare_do_not_compete(cpu_llm):
+    llm = cpu_llm(plugins=[plugin(request_handler=lambda _: Exclusive())])
+    results = llm.generate([[1]] * 8, [tagged(n, max_tokens=1) for n in range(8)])
+    assert [result.outputs[0].tag for result in results] == list(range(8))
+
+
 def test_settings_that_only_look_alike_are_each_checked(cpu_llm):
     params = [SamplingParams(max_tokens=3, ignore_eos=True) for _ in range(4)]
     params[2].max_tokens = 5

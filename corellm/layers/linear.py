@@ -244,7 +244,7 @@ class QKVLinear(ShardedLayer):
 
 def _project(layer: ShardedLayer, x: Tensor, norm: Norm | None, gate: str | None = None) -> Tensor:
     is_hooked = layer._hooked()
-    if is_plain(norm) and not is_hooked and not (norm._offset and layer.storage):
+    if is_plain(norm) and not is_hooked and (layer.storage is None or not norm._offset):
         return layer._product(x, layer.bias, (norm.weight, norm.eps), gate, norm._offset)
     x = x if norm is None else norm(x)
     if not is_hooked:

@@ -41,8 +41,6 @@ class Sampler:
         self.options = np.full(settings.max_num_seqs + 1, GREEDY)
         self._on_device = upload(self._as_table(), self._device)
         self._has_processors = np.zeros(len(self.options), bool)
-        self._last_requests: list[Request] = []
-        self._last_rows: dict[str, list[Rows]] = {}
         # Masks come last, so that no bias or function can bring a banned token back.
         self._processors: dict[str, LogitsProcessor] = {
             "corellm.bias": processors.LogitBias(),
@@ -148,14 +146,6 @@ class Sampler:
             logits.index_fill_(1, self._holes, -torch.inf)
 
     def _rows_by_processor(self, plan: Plan) -> dict[str, list[Rows]]:
-        """Most steps have the same rows as the one before, so the last answer is kept."""
-        requests, is_plain = plan.requests, plan.step.is_plain_decode
-        is_same = is_plain and requests == self._last_requests
-        if not is_same or [r for r in requests if r.finish_reason or r.error]:
-            self._last_requests, self._last_rows = requests * is_plain, self._find_rows(plan)
-        return self._last_rows
-
-    def _find_rows(self, plan: Plan) -> dict[str, list[Rows]]:
         wanted: dict[str, list[Rows]] = defaultdict(list)
         samples = plan.step.samples
         rows = np.flatnonzero(self._has_processors[plan.step.slots] & (samples > 0))

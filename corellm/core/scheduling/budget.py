@@ -24,12 +24,11 @@ class TokenBudget:
 
     def for_step(self, running: Collection[Request], waiting: int, free_share: float) -> int:
         """`free_share` is that of the blocks or of the slots, whichever is smaller."""
-        if waiting and free_share <= 1 / 8:
-            least = _WHEN_FULL
-        elif waiting <= _FEW_WAITING and any(request.num_output_tokens for request in running):
-            least = _BESIDE_DECODING
-        else:
+        is_full = waiting > 0 and free_share <= 1 / 8
+        is_decoding = any(request.num_output_tokens for request in running)
+        if not is_decoding or not (is_full or waiting <= _FEW_WAITING):
             return self.most
+        least = _WHEN_FULL if is_full else _BESIDE_DECODING
         wanted = max(least, _ABOVE_AVERAGE * max(self._average, len(running)))
         return min(self.most, ceil(wanted / _MULTIPLE) * _MULTIPLE)
 

@@ -1,59 +1,63 @@
 """Lets the plugins prepare a batch of requests: all of them, or none."""
 
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 
 from corellm.core.engine import EngineCore
 from corellm.core.messages import NewRequest
 from corellm.core.scheduling.request import Request
 
 _THREADS = 4
+# Threads would cost most requests more than they save, so a batch gets them once it proves slow.
 _SLOW_SECONDS, _SLOW_IN_A_ROW = 0.002, 3
+# Requests that compete for the cores could pass a plugin's time limit, so long ones run alone.
+_LONG_SECONDS = 0.25
 
 
 def prepare_all(core: EngineCore, requests: Sequence[NewRequest]) -> list[Request]:
     """If any fail, the first one's error is raised, with its `request_id`."""
-    prepared: list[Request] = []
+    prepared: dict[int, Request] = {}
+    slow, has_tried = 0, False
     try:
-        prepared.extend(_in_order(core, requests))
+        for at, request in enumerate(requests):
+            if slow == _SLOW_IN_A_ROW and not has_tried:
+                has_tried = True
+                _try_on_threads(core, requests[at:], prepared)
+            if request.is_abandoned:
+                raise ValueError("The request was aborted.")
+            if request.id not in prepared:
+                began = time.perf_counter()
+                prepared[request.id] = core.prepare(request)
+                is_slow = _SLOW_SECONDS < time.perf_counter() - began < _LONG_SECONDS
+                slow = slow + 1 if is_slow else 0
     except BaseException as error:
-        error.request_id = requests[len(prepared)].id  # type: ignore[attr-defined]
-        for request in prepared:
-            core.discard(request)
+        error.request_id = request.id  # type: ignore[attr-defined]
+        for each in prepared.values():
+            core.discard(each)
         raise
-    return prepared
+    return [prepared[request.id] for request in requests]
 
 
-def _prepare(core: EngineCore, request: NewRequest) -> Request:
-    if request.is_abandoned:
-        raise ValueError("The request was aborted.")
-    return core.prepare(request)
-
-
-def _in_order(core: EngineCore, requests: Sequence[NewRequest]) -> Iterator[Request]:
-    """Threads would cost most requests more than they save, so only slow batches get them."""
-    slow = 0
-    for at, request in enumerate(requests):
-        if slow == _SLOW_IN_A_ROW:
-            yield from _on_threads(core, requests[at:])
-            return
-        began = time.perf_counter()
-        yield _prepare(core, request)
-        slow = slow + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0
-
-
-def _on_threads(core: EngineCore, requests: Sequence[NewRequest]) -> Iterator[Request]:
+def _try_on_threads(
+    core: EngineCore, requests: Sequence[NewRequest], prepared: dict[int, Request]
+) -> None:
+    """Add to `prepared` until a request fails or takes long. The caller does what is left."""
     pool = ThreadPoolExecutor(_THREADS, "corellm-prepare")
-    futures, taken = [pool.submit(_prepare, core, request) for request in requests], 0
+    copies = [replace(request) for request in requests]  # These can be abandoned and tried again.
+    futures: list[Future[Request]] = []
     try:
-        for future in futures:
-            yield future.result()
-            taken += 1
+        with suppress(Exception):
+            futures.extend(pool.submit(core.prepare, copy) for copy in copies)
+            for request, future in zip(requests, futures, strict=True):
+                if future.exception(_LONG_SECONDS) or request.is_abandoned:
+                    break
     finally:
-        for request in requests[taken:]:
-            request.is_abandoned = True
+        for copy in copies:
+            copy.is_abandoned = True
         pool.shutdown(cancel_futures=True)
-        for future in futures[taken:]:
+        for copy, future in zip(copies, futures, strict=False):
             if not future.cancelled() and future.exception() is None:
-                core.discard(future.result())
+                copy.is_abandoned, prepared[copy.id] = False, future.result()
