@@ -10,6 +10,7 @@ from corellm.layers.caches import PagedCache, StateCache
 from corellm.layers.context import LayerContext
 from corellm.layers.decoder import CausalLM, Decoder, DecoderLayer, GatedMLP, SparseMLP
 from corellm.layers.experts import Experts, Router
+from corellm.layers.files import tensor_readers
 from corellm.layers.latent import LatentAttention
 from corellm.layers.linear import (
     ColumnLinear,
@@ -69,5 +70,6 @@ __all__ = [
     "WeightFormat",
     "ZeroCenteredRMSNorm",
     "projections",
+    "tensor_readers",
     "upload",
 ]

@@ -50,6 +50,11 @@ class StoredFiles(Mapping[str, Tensor]):
         return len(self._places)
 
 
+def tensor_readers(files: Sequence[Path]) -> dict[str, Callable[[], Tensor]]:
+    """What reads each tensor of safetensors or .bin files, by its name there."""
+    return {key: read for path in files for key, _, read in _entries(path)}
+
+
 def stored_shapes(files: Sequence[Path]) -> dict[str, Sequence[int]]:
     return {key: shape for path in files for key, shape, _ in _entries(path)}
 

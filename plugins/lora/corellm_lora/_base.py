@@ -3,13 +3,13 @@
 The model itself would not do, since a rank may hold only a rounded shard of it.
 """
 
-import zipfile
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
+
+from corellm.layers import tensor_readers
 
 _ROWS_AT_ONCE = 4096
 
@@ -18,17 +18,8 @@ def stored(
     files: Sequence[Path], names: Collection[str], rename: Callable[[str], str]
 ) -> Tensor | None:
     """A tensor that the model knows by one of `names`, if the checkpoint has any."""
-    for path in files:
-        if path.suffix == ".bin":  # Only torch's newer format can be mapped.
-            tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-            keys, read = tensors.keys(), tensors.get
-        else:
-            file = safe_open(path, "pt")
-            keys, read = file.keys(), file.get_tensor
-        for key in keys:
-            if rename(key) in names:
-                return read(key).detach()
-    return None
+    readers = tensor_readers(files).items()
+    return next((read() for key, read in readers if rename(key) in names), None)
 
 
 def changed_rows(base: Tensor | None, saved: Tensor) -> Tensor:
