@@ -83,8 +83,10 @@ class Parsing:
         constraint = constraint_of(body)
         self._tools = tools = tool_choice_of(body, constraint)
         if tools is not None:
-            is_allowed = tools.required or service.options.enable_auto_tool_choice
-            if parsers.tools is None or not is_allowed:
+            if parsers.tools is None:
+                message = "Tool calls need the plugin 'parsers', which is not in use."
+                raise ApiError(400, message, "tools")
+            if not (tools.required or service.options.enable_auto_tool_choice):
                 needed = "--enable-auto-tool-choice and --tool-call-parser"
                 raise ApiError(400, f"tool_choice 'auto' needs {needed}.", "tool_choice")
             constraint |= parsers.tools(tools).constraint() or {}

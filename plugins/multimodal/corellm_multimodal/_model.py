@@ -1,6 +1,7 @@
 """One of corellm's decoders, behind transformers' own encoder and projector."""
 
 import copy
+import importlib.util
 import pkgutil
 import re
 from functools import partial
@@ -105,4 +106,7 @@ def _decoder(context: LayerContext, config: Any) -> CausalLM:
         text.rope_parameters["mrope_interleaved"] = True
     elif text.model_type.endswith("vl_text"):
         text.rope_parameters = {"mrope_section": [16, 24, 24]} | text.rope_parameters
-    return pkgutil.resolve_name(_DECODERS[text.model_type])(context, text)
+    package = (name := _DECODERS[text.model_type]).partition(".")[0]
+    if importlib.util.find_spec(package) is None:
+        raise ModelLoadError(f"Its decoder is in the plugin {package}, which is not installed.")
+    return pkgutil.resolve_name(name)(context, text)

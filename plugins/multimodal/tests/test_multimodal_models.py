@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shutil
+import sys
 import wave
 
 import numpy as np
@@ -16,6 +17,7 @@ from PIL import Image
 
 from corellm import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
 from corellm.batch.labels import Labeller
+from corellm.errors import ModelLoadError
 from corellm.testing import metric
 from corellm_multimodal._windows import see
 
@@ -180,6 +182,12 @@ def test_labels_follow_an_image(llm, picture):
 def test_a_bad_prompt_is_named(llm, picture, text, count, more, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         llm.generate({"prompt": text, "multi_modal_data": {"image": [picture()] * count}} | more)
+
+
+def test_a_missing_decoder_is_named(tiny_of, monkeypatch):
+    monkeypatch.setitem(sys.modules, "corellm_mistral", None)
+    with pytest.raises(ModelLoadError, match="plugin corellm_mistral, which is not installed"):
+        tiny_of("llava").engine()
 
 
 def test_an_image_is_never_dropped_or_cut(qwen, llm, tiny, picture):
