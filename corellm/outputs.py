@@ -77,6 +77,17 @@ class RequestMetrics:
     first_token_latency: float = 0.0
     num_generation_tokens: int = 0
 
+    def durations(self) -> dict[str, float]:
+        """The seconds spent in each phase so far. It is empty before the first token."""
+        if not self.first_token_ts:
+            return {}
+        return {
+            "queue": self.scheduled_ts - self.queued_ts,
+            "prefill": self.first_token_ts - self.scheduled_ts,
+            "decode": self.last_token_ts - self.first_token_ts,
+            "inference": self.last_token_ts - self.scheduled_ts,
+        }
+
 
 @dataclass
 class RequestOutput:

@@ -49,21 +49,17 @@ class RequestStats:
         if result.unfinished or result.ended:
             return
         times, lengths = result.metrics, [len(each.token_ids) for each in result.completions]
-        if times.first_token_ts:
-            decode = times.last_token_ts - times.first_token_ts
+        if phases := times.durations():
             own.observe(
+                **{f"request_{phase}_time": seconds for phase, seconds in phases.items()},
                 e2e_request_latency=times.last_token_ts - times.queued_ts,
-                request_queue_time=times.scheduled_ts - times.queued_ts,
-                request_prefill_time=times.first_token_ts - times.scheduled_ts,
-                request_decode_time=decode,
-                request_inference_time=times.last_token_ts - times.scheduled_ts,
                 request_prompt_tokens=len(result.prompt.token_ids),
                 request_max_num_generation_tokens=max(lengths),
             )
             for length in lengths:
                 own.observe(request_generation_tokens=length)
             if max(lengths) > 1:
-                own.observe(request_time_per_output_token=decode / (max(lengths) - 1))
+                own.observe(request_time_per_output_token=phases["decode"] / (max(lengths) - 1))
         if self._observers:
             self._tell_observers(result)
 

@@ -67,6 +67,10 @@ def test_a_result_has_its_times(shared_llm):
     assert 0 < times.queued_ts < times.scheduled_ts < times.first_token_ts < times.last_token_ts
     assert times.first_token_latency == times.first_token_ts - times.queued_ts
     assert times.num_generation_tokens == 8
+    phases = times.durations()
+    assert min(phases.values()) > 0
+    assert phases["queue"] + phases["prefill"] == pytest.approx(times.first_token_latency)
+    assert phases["prefill"] + phases["decode"] == pytest.approx(phases["inference"])
 
 
 @pytest.fixture(scope="module")

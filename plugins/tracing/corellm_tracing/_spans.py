@@ -68,14 +68,10 @@ class Spans(RequestObserver):
             "usage.completion_tokens": times.num_generation_tokens,
             "latency.e2e": time.monotonic() - times.queued_ts,
         }
-        if times.first_token_ts:
-            found |= {
-                "latency.time_to_first_token": times.first_token_latency,
-                "latency.time_in_queue": times.scheduled_ts - times.queued_ts,
-                "latency.time_in_model_prefill": times.first_token_ts - times.scheduled_ts,
-                "latency.time_in_model_decode": times.last_token_ts - times.first_token_ts,
-                "latency.time_in_model_inference": times.last_token_ts - times.scheduled_ts,
-            }
+        if phases := times.durations():
+            found["latency.time_to_first_token"] = times.first_token_latency
+            found["latency.time_in_queue"] = phases.pop("queue")
+            found |= {f"latency.time_in_model_{name}": took for name, took in phases.items()}
         return {f"gen_ai.{name}": value for name, value in found.items()}
 
     def close(self) -> None:
