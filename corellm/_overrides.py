@@ -12,13 +12,16 @@ Settings = Mapping[str, Any]
 _ROTARY = "rope_theta", "rope_scaling", "rope_parameters"
 # These say which part of a head turns and how fast, so a new scaling leaves them as they are.
 _NOT_SCALING = "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"
-_OF_THE_DECODER = *_ROTARY, "partial_rotary_factor", "head_dim", "max_position_embeddings"
+_OF_THE_DECODER = (
+    *_ROTARY,
+    *("partial_rotary_factor", "head_dim", "max_position_embeddings", "mamba_ssm_dtype"),
+)
 # corellm reads these from a config of any type, whether or not its class declares them.
 _OPTIONAL = (
     *_OF_THE_DECODER,
     *("tie_word_embeddings", "torch_dtype", "quantization_config"),
     *("eos_token_id", "pad_token_id", "is_causal", "is_matryoshka", "matryoshka_dimensions"),
-    *("sentence_transformers", "sbert_ce_default_activation_function", "mamba_ssm_dtype"),
+    *("sentence_transformers", "sbert_ce_default_activation_function"),
 )
 _READ_AT_THE_TOP = {"dtype", *_OPTIONAL} - {*_OF_THE_DECODER}
 _PARTS = "text_config", "vision_config", "audio_config"

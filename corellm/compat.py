@@ -74,6 +74,7 @@ Neutral = dict[str, tuple[str, tuple[Any, ...]]]
 NEUTRAL_ENGINE_OPTIONS: Neutral = {
     "quantization": ("quantization", ()),
     "kv_cache_dtype": ("a quantized (FP8) KV cache", ("auto", "bfloat16", "float16", "float32")),
+    "mamba_cache_dtype": ("another type for the inputs that a convolution keeps", ("auto",)),
     "limit_mm_per_prompt": ("image, audio or video input", ({},)),
     "mm_processor_kwargs": ("image, audio or video input", ({},)),
     "cpu_offload_gb": ("offloading weights to the CPU", (0,)),
@@ -100,7 +101,8 @@ _TUNING_VALUES = """
     all2all_backend gdn_prefill_backend max_cudagraph_capture_size max_seq_len_to_capture
     max_num_partial_prefills max_long_partial_prefills long_prefill_token_threshold
     num_scheduler_steps stream_interval prefix_caching_hash_algo max_parallel_loading_workers
-    safetensors_load_strategy mm_processor_cache_gb api_server_count
+    safetensors_load_strategy mm_processor_cache_gb api_server_count mamba_cache_mode
+    mamba_block_size
     """.split()  # noqa: SIM905
 _TUNING_LISTS = ["cudagraph_capture_sizes", "cuda_graph_sizes"]
 _TUNING_SWITCHES = """
@@ -109,7 +111,9 @@ _TUNING_SWITCHES = """
     enable_extensible_kv_cache
     """.split()  # noqa: SIM905
 TUNING_OPTIONS = (*_TUNING_VALUES, *_TUNING_LISTS, *_TUNING_SWITCHES)
-ENGINE_OPTIONS = (*NEUTRAL_ENGINE_OPTIONS, *TUNING_OPTIONS)
+# Unless it is "auto", each sets this key of the model's config.
+CONFIG_OPTIONS = {"mamba_ssm_cache_dtype": "mamba_ssm_dtype"}
+ENGINE_OPTIONS = (*NEUTRAL_ENGINE_OPTIONS, *TUNING_OPTIONS, *CONFIG_OPTIONS)
 # Some scripts pass their sampling flags to `LLM` too. Each sets this key of the generation config.
 SAMPLING_OPTIONS = {name: name for name in ("temperature", "top_p", "top_k")}
 SAMPLING_OPTIONS["max_tokens"] = "max_new_tokens"
@@ -135,6 +139,12 @@ def require_neutral(table: Neutral, name: str, value: Any) -> None:
         raise ValueError(
             f"{name}={value!r} asks for {feature}, which is not supported. Leave it out{allowed}."
         )
+
+
+def config_overrides(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The `hf_overrides` that some of vLLM's options stand for."""
+    values = {key: given.get(name) for name, key in CONFIG_OPTIONS.items()}
+    return {key: value for key, value in values.items() if value not in (None, "auto")}
 
 
 def warn_of_tuning(given: Mapping[str, Any], claimed: Collection[str]) -> None:

@@ -23,6 +23,7 @@ def config_of(folder, stored, overrides):
     ("stored", "overrides", "path", "wanted"),
     [
         ("qwen3_5", {"dtype": "float16"}, "dtype", "torch.float16"),
+        ("qwen3_5", {"mamba_ssm_dtype": "float16"}, "text_config.mamba_ssm_dtype", "float16"),
         (
             {"model_type": "qwen3", "dtype": "float32"},
             {"torch_dtype": "float16"},

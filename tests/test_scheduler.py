@@ -334,6 +334,7 @@ class Machine(RuleBasedStateMachine):
                     assert self.read.get(request.id, []) == [*range(request.new.read_positions)]
             assert self.cache.pool.num_free == self.cache.pool.num_blocks
             assert not self.cache._in_progress
+            assert not getattr(self.cache.pool, "wanted", None)
             SEEN["preemptions"] += self.scheduler.totals["num_preemptions"]
             SEEN.update(
                 {

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from corellm import compat
 from corellm._checkpoint import Checkpoint, Hub, load_tokenizer
 from corellm.cluster.external import dismissing_followers
 from corellm.config import EngineArgs
@@ -32,7 +33,8 @@ class ModelSetup:
             self.plugins.configure(args.plugin_options)
         with self.phase("download"):
             self.hub = Hub(args.hf_token, args.download_dir)
-            self.checkpoint = Checkpoint(args.model, self.hub, args.revision, args.hf_overrides)
+            overrides = (args.hf_overrides or {}) | compat.config_overrides(args.plugin_options)
+            self.checkpoint = Checkpoint(args.model, self.hub, args.revision, overrides)
         with self.phase("config and tokenizer"):
             self.model_class = self.plugins.model_class(self.checkpoint, args.model_impl)
             self.weight_format = self.plugins.weight_format(self.checkpoint)

@@ -187,8 +187,9 @@ class PluginSet:
 
     def configure(self, given: Mapping[str, Any]) -> None:
         """Check the options that the engine does not know, and hand each to its plugin."""
+        accepted = *compat.TUNING_OPTIONS, *compat.SAMPLING_OPTIONS, *compat.CONFIG_OPTIONS
         for name, value in given.items():
-            if name in (*self.option_owners, *compat.TUNING_OPTIONS, *compat.SAMPLING_OPTIONS):
+            if name in self.option_owners or name in accepted:
                 continue
             if name not in compat.NEUTRAL_ENGINE_OPTIONS:
                 known = [*self._reserved, *self.option_owners, *compat.ENGINE_OPTIONS]

@@ -1,6 +1,6 @@
 """A block pool whose memory also holds recurrent states."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 from corellm.core.scheduling.block_pool import BlockPool
@@ -25,6 +25,7 @@ class StatePool(BlockPool):
         self._holds = {rows + 1: 1}  # for each split row, how often requests hold its blocks
         self.snapshots: dict[bytes, int] = {}  # a prefix's hash to the row with the state after it
         self._hash_of: dict[int, bytes] = {}
+        self.wanted: Counter[bytes] = Counter()  # prefixes whose snapshots are evicted last
 
     @property
     def num_free(self) -> int:
@@ -34,7 +35,8 @@ class StatePool(BlockPool):
         """Return the row that has been unused for longest, and forget what was cached in it."""
         if not self._unused:
             return None
-        row, _ = self._unused.popitem(last=False)
+        unwanted = (row for row in self._unused if self._hash_of.get(row) not in self.wanted)
+        del self._unused[row := next(unwanted, next(iter(self._unused)))]
         if self._holds.pop(row, None) is None:
             self._num_whole -= 1
             self._forget_snapshot(row)
@@ -55,7 +57,7 @@ class StatePool(BlockPool):
             self._unused.move_to_end(row, last=False)
 
     def use_snapshot(self, prefix_hash: bytes) -> int:
-        """Return a snapshot's row, which is now the last to be evicted."""
+        """Return a snapshot's row, which is now the most recently used."""
         self._unused.move_to_end(row := self.snapshots[prefix_hash])
         return row
 

@@ -1,5 +1,6 @@
 """Qwen's hybrids against transformers, on the paths where a recurrent state can go wrong."""
 
+import argparse
 import random
 import shutil
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from corellm import LLM, SamplingParams, StructuredOutputsParams
+from corellm import LLM, EngineArgs, SamplingParams, StructuredOutputsParams
 from corellm.errors import InsufficientMemoryError, ModelLoadError
 from corellm.testing import assert_matches, check_plugin, metric, reference_model, tiny_checkpoint
 
@@ -97,6 +98,25 @@ def test_the_next_turn_hits_although_the_template_drops_the_last_tokens(folder, 
     assert results[1].num_cached_tokens == 32
 
 
+def test_the_next_turn_hits_although_the_pool_turned_over_during_the_reply(folder, reference):
+    first, others = tokens(200, 0), [tokens(60, seed) for seed in range(1, 31)]
+    params = [SamplingParams(max_tokens=n, **GREEDY) for n in [100] + [1] * len(others)]
+    with engine(folder, kv_cache_memory_bytes=2**21, max_num_seqs=2) as llm:
+        reply = llm.generate([first, *others], params)[0].outputs[0].token_ids
+        results = llm.generate([first + reply, others[0]], SamplingParams(**GREEDY))
+    assert_matches(reference, results, greedy_among=258)
+    assert [result.num_cached_tokens for result in results] == [192, 0]
+
+
+def test_the_next_turn_hits_although_its_first_blocks_were_cached_long_ago(folder):
+    system, params = tokens(32, 0), SamplingParams(max_tokens=1)
+    others, first = [tokens(60, seed) for seed in range(2, 30)], system + tokens(200, 30)
+    with engine(folder, num_gpu_blocks_override=17 * 29, max_num_seqs=1) as llm:
+        assert metric(llm, "kv_cache_blocks_per_state") == 29
+        llm.generate([system + tokens(40, 1), *others[:16], first, *others[-8:]], params)
+        assert llm.generate([first + tokens(9, 31)], params)[0].num_cached_tokens == 224
+
+
 @MODES
 def test_drafts_forced_tokens_and_preemption_together(folder, reference, mode):
     prompts = [tokens(length, length) for length in (4, 3, 30, 1, 4, 17)]
@@ -140,6 +160,16 @@ def test_narrow_types(folder, reference, dtype, state, tolerance):
     assert_matches(reference, results, tolerance=tolerance)
 
 
+@pytest.mark.parametrize(("asked", "state"), [("auto", torch.bfloat16), ("float16", torch.float16)])
+def test_vllms_options_for_states(folder, asked, state):
+    flags = f"--mamba-ssm-cache-dtype {asked} --mamba-cache-mode align --mamba-cache-dtype auto"
+    given = EngineArgs.add_cli_args(argparse.ArgumentParser()).parse_args(flags.split())
+    options = EngineArgs.from_cli_args(given).plugin_options
+    with engine(folder, hf_overrides={"mamba_ssm_dtype": "bfloat16"}, **options) as llm:
+        [found] = llm.apply_model(lambda m: m.model.layers[0].linear_attn.rule._state.rows.dtype)
+    assert found == state
+
+
 def test_a_checkpoint_with_draft_layers_and_new_weights(folder, reference, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     stored = {
@@ -160,6 +190,7 @@ def test_a_checkpoint_with_draft_layers_and_new_weights(folder, reference, tmp_p
         ({"num_gpu_blocks_override": 5}, InsufficientMemoryError, r"states alone take \d+ blocks"),
         ({"hf_overrides": {"linear_num_value_heads": 3}}, ModelLoadError, "cannot share 2 key"),
         ({"hf_overrides": {"mamba_ssm_dtype": "int8"}}, ModelLoadError, "mamba_ssm_dtype is"),
+        ({"mamba_cache_dtype": "float16"}, ValueError, "inputs that a convolution keeps"),
     ],
 )
 def test_what_cannot_run_is_named(folder, options, error, message):
