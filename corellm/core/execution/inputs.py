@@ -46,11 +46,19 @@ class PassShape(NamedTuple):
 
 class StepInputs:
     def __init__(
-        self, settings: Settings, vocab_size: int, model: nn.Module, slots: Slots, cache: CachePool
+        self,
+        settings: Settings,
+        vocab_size: int,
+        model: nn.Module,
+        slots: Slots,
+        cache: CachePool,
+        is_draft: bool,
     ) -> None:
         self._settings, self._vocab_size = settings, vocab_size
         self._slots, self._cache = slots, cache
         self._tiler = _common_tiler(model, settings)
+        # A shift is right only with the offsets among a prompt's inputs, and a drafter gets none.
+        self._is_shifted = not is_draft
 
     def tiles(self, rows: Rows) -> Sequence[np.ndarray]:
         """The lists of attention tiles for these rows, where the device's kernels use tiles."""
@@ -100,7 +108,7 @@ class StepInputs:
         lists = packed[_COLUMNS * size :]
         tiles = self._tiler.view(lists, size, shape.mixed, used) if self._tiler else None
         batch = Batch(positions, slots, cache_index[0], tables[0], block_size, counts, tiles, named)
-        batch._position_shifts = state.position_shifts
+        batch._position_shifts = state.position_shifts if self._is_shifted else None
         views = [*zip(cache_index, tables, strict=True)]
         if self._cache.stateful:
             batch.num_absorbed = torch.minimum(state.last_lengths[slots], starts)

@@ -42,10 +42,11 @@ class ModelRunner:
         slots: Slots,
         settings: Settings,
         extensions: dict[str, ModelExtension],
+        is_draft: bool = False,
     ) -> None:
         self.model, self.cache = model, cache
         self._slots, self._settings, self._extensions = slots, settings, extensions
-        self._inputs = StepInputs(settings, vocab_size, model, slots, cache)
+        self._inputs = StepInputs(settings, vocab_size, model, slots, cache, is_draft)
         self._all_off = self.extensions_on = (False,) * len(extensions)
         # Graphs cover no extension, each one alone, and all of them. Other mixes run eagerly.
         alone = [tuple(name == one for name in extensions) for one in extensions]

@@ -54,8 +54,9 @@ class DraftLoader:
         cache.arrange(frees_windows=False)
         vocab_size = settings.vocab_size if build else text_config(config).vocab_size
         extensions = {type(extension).__name__: extension} if extension else {}
-        rank.runners.append(ModelRunner(draft, vocab_size, cache, rank.slots, settings, extensions))
-        return LoadedDraftModel(config, checkpoint and checkpoint.folder, rank.runners[-1])
+        parts = draft, vocab_size, cache, rank.slots, settings, extensions
+        rank.runners.append(runner := ModelRunner(*parts, is_draft=True))
+        return LoadedDraftModel(config, checkpoint and checkpoint.folder, runner)
 
     def _registered_class(self, checkpoint: Checkpoint) -> Any:
         model_class, wanted = self._rank._plugins.model_class(checkpoint), self._rank.settings

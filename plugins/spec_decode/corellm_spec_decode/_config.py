@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from pathlib import PurePath
 from typing import Any, Self
 
 _WITH_MODEL = "draft_model", "eagle", "eagle3"
@@ -63,7 +64,7 @@ def _settle_method(values: dict[str, Any]) -> None:
             raise _refusal(f"model must be a folder or a hub id, got {values['model']!r}.")
         values["model"] = os.fspath(values["model"])
     # As in vLLM, a head's name may stand for the method, and each family has a name for "mtp".
-    named = re.search(r"eagle3|eagle(?=-)", os.path.basename(values.get("model", "")).lower())
+    named = re.search(r"eagle3|eagle(?=-)", PurePath(values.get("model", "")).name.lower())
     method = values.get("method", named[0] if named else "draft_model")
     method = (
         "ngram" if method in _NGRAM_NAMES else "mtp" if str(method).endswith("_mtp") else method

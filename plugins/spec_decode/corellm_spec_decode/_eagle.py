@@ -132,8 +132,12 @@ class Eagle3(_Eagle):
         own, attention = self._settings, self.self_attn
         hidden, self._taps = own.hidden_size, _tapped_layers(config, target.num_hidden_layers)
         for index in self._taps:
-            layer = self._target_layer(f"model.layers.{index}")
-            layer.register_forward_pre_hook(partial(_copy_input, f"layer {index}"))
+            if index < target.num_hidden_layers:
+                layer = self._target_layer(f"model.layers.{index}")
+                layer.register_forward_pre_hook(partial(_copy_input, f"layer {index}"))
+            else:
+                layer = self._target_layer(f"model.layers.{index - 1}")
+                layer.register_forward_hook(partial(_copy_output, f"layer {index}"))
         self.fc = ColumnLinear(context, len(self._taps) * target.hidden_size, hidden)
         self.input_norm: nn.Module = nn.Identity()
         if "input_norm.weight" in self._stored:
@@ -199,17 +203,26 @@ def _window(config: Any) -> int | None:
 
 
 def _tapped_layers(config: Any, depth: int) -> list[int]:
-    """`eagle_config` names a layer for its output, and the speculators format for its input."""
+    """The layers whose inputs the head reads. `depth` stands for the last layer's output.
+
+    Some trainers name a layer in `eagle_config` for its output. Their lists begin with 0 or 1.
+    """
     key, nested = "eagle_aux_hidden_state_layer_ids", getattr(config, "eagle_config", None) or {}
     if not nested.get("use_aux_hidden_state", True):
         raise ModelLoadError("An EAGLE-3 head without use_aux_hidden_state is not supported.")
-    given = getattr(config, key, None) or [index + 1 for index in nested.get(key) or ()]
-    layers = given or [2, depth // 2, depth - 3]
-    if not all(type(index) is int and 0 <= index < depth for index in layers):
-        raise ModelLoadError(f"The head reads the layers {layers}, and the target has {depth}.")
-    return layers
+    given = getattr(config, key, None) or nested.get(key) or [2, depth // 2, depth - 3]
+    if not isinstance(given, list) or {*map(type, given)} != {int}:
+        raise ModelLoadError(f"{key} must be a list of layers' numbers, got {given!r}.")
+    names_outputs = given is nested.get(key) and given[0] <= 1
+    if min(given) < 0 or max(given) + names_outputs > depth:
+        raise ModelLoadError(f"The head reads the layers {given}, and the target has {depth}.")
+    return [index + names_outputs for index in given]
 
 
 def _copy_input(name: str, layer: nn.Module, arguments: Any) -> None:
     x, batch, *_ = arguments
     batch.outputs[name] = x.clone()
+
+
+def _copy_output(name: str, layer: nn.Module, arguments: Any, output: Tensor) -> None:
+    arguments[1].outputs[name] = output.clone()

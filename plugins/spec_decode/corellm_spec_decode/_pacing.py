@@ -9,6 +9,7 @@ from corellm_spec_decode._config import Config
 # A step costs 1 + tokens / this, in units of reading the weights once.
 _TOKENS_PER_WEIGHT_READ = {"cuda": 300, "cpu": 8}
 _MEMORY = 0.9  # how much of the evidence survives a step that brings more
+_LEAST_EVIDENCE = 1e-3  # A request may end before its trial is verified, and so bring none.
 _PROBE_GAPS = 4, 64  # steps between trials while drafting is off: the first gap, and a long one
 _PROBE_SHARE = 0.0025  # Gaps go on growing until the trials' drafts cost this share of the steps.
 _BACKLOG_SHARE = 0.05  # of the steps' cost, which is the most that catching up for trials may add
@@ -94,8 +95,9 @@ class PacedProposer(Proposer):
             return False
         self._savings -= cost
         self._gap = self._until_probe = min(2 * self._gap, longest)
-        self._accepted *= 0.5  # what is known has aged
-        self._rejected *= 0.5
+        if self._accepted + self._rejected > _LEAST_EVIDENCE:  # What is known has aged.
+            self._accepted *= 0.5
+            self._rejected *= 0.5
         return True
 
     def _best_count(self, batch: int, rate: float, coverage: float) -> int:

@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import shutil
+from functools import partial
 
 import peft
 import pytest
@@ -15,6 +16,8 @@ from transformers.models.llama import modeling_llama as llama
 
 from corellm import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
 from corellm.errors import ModelLoadError
+from corellm.frontend import input_processor
+from corellm.plugins import Expanded
 from corellm.testing import assert_matches, metric, reference_model, tiny_checkpoint
 from corellm_spec_decode._head_proposer import HeadProposer
 from corellm_spec_decode._pacing import PacedProposer
@@ -70,8 +73,11 @@ class PlainEagle(nn.Module):
         self.register_buffer("d2t", torch.tensor([7, 7, 20]))
 
     def read(self, ids):
-        states = self.target[0](ids, output_hidden_states=True).hidden_states
-        return self.fc(torch.cat([states[i] for i in self.taps], 2)) if self.third else states[-1]
+        target, last = self.target[0], []
+        with target.model.norm.register_forward_pre_hook(lambda _, given: last.append(given[0])):
+            *inputs, normal = target(ids, output_hidden_states=True).hidden_states
+        states = [*inputs, *last]
+        return self.fc(torch.cat([states[i] for i in self.taps], 2)) if self.third else normal
 
     def predict(self, states, following):
         layer, angles = self.layer, self.rotary(states, torch.arange(states.shape[1])[None])
@@ -247,6 +253,15 @@ def test_each_published_layout(target, tmp_path, proposed, third, speculators):
         check(llm, head, proposed, [tokens(21, 0)])
 
 
+@pytest.mark.parametrize(("stored", "read"), [([1, 2, 5], [2, 3, 6]), ([4, 5, 6], [4, 5, 6])])
+def test_both_ways_to_name_layers_in_eagle_config(target, tmp_path, proposed, stored, read):
+    torch.manual_seed(0)
+    head = randomized(PlainEagle(target[1], third=True, speculators=False))
+    head.taps, head.config.eagle_config = read, {"eagle_aux_hidden_state_layer_ids": stored}
+    with engine(target[0], head.save(tmp_path)) as llm:
+        check(llm, head, proposed, [tokens(21, 0)])
+
+
 def test_further_norms_and_a_window(target, tmp_path, proposed):
     torch.manual_seed(0)
     head = randomized(NewerEagle(target[1]))
@@ -275,6 +290,21 @@ def test_chunks_preemption_and_prefix_hits(target, eagle3, proposed, mode):
         for ending in [1] * 6, [2] * 6, [2] * 7:
             hits += [r.num_cached_tokens for r in check(llm, head, proposed, [shared + ending])]
         assert hits == [0, 4, 12]
+
+
+def test_a_request_with_shifted_positions_leaves_a_prefix_that_others_can_use(
+    target, tmp_path, proposed, monkeypatch
+):
+    """An image shifts them, for a head whose rotary embedding has axes, as Qwen3.5's has."""
+    torch.manual_seed(0)
+    head, shared = randomized(PlainEagle(target[1], third=False, speculators=False)), tokens(21, 0)
+    head.config.rope_parameters["mrope_section"] = [4, 6, 6]
+    with engine(target[0], head.save(tmp_path)) as llm:
+        with monkeypatch.context() as patch:
+            patch.setattr(input_processor, "Expanded", partial(Expanded, position_shift=-9))
+            llm.generate([[*shared, 1]], SamplingParams(max_tokens=1))
+        proposed.clear()
+        assert check(llm, head, proposed, [[*shared, 2]])[0].num_cached_tokens == 20
 
 
 def test_drafting_resumes_as_good_as_it_was(target, eagle3, proposed, monkeypatch):
@@ -332,4 +362,4 @@ def test_a_head_that_does_not_fit_is_named(target, eagle3, tiny, tmp_path):
     weights = torch.load(named / "pytorch_model.bin")
     torch.save(weights | {"d2t": torch.tensor([0, 0, 270])}, named / "pytorch_model.bin")
     with pytest.raises(ModelLoadError, match="d2t names ids outside"):
-        engine(target[0], {"model": named})
+        engine(target[0], {"model": f"{named}/"})

@@ -2,6 +2,7 @@ import json
 import random
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +17,9 @@ from corellm.testing import (
     scripted_checkpoint,
     tiny_checkpoint,
 )
+from corellm_spec_decode._config import Config
 from corellm_spec_decode._ngram import look_up
+from corellm_spec_decode._pacing import PacedProposer
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4}
 DRAFTED, ACCEPTED = "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens"
@@ -146,6 +149,21 @@ def test_a_useless_draft_model_is_tried_again_only_where_that_is_cheap(tmp_path)
         assert (metric(llm, DRAFTED), metric(llm, ACCEPTED)) == (drafted, 0)
         llm.generate([[0]], SamplingParams(max_tokens=400))
         assert metric(llm, ACCEPTED) > 150
+
+
+def test_the_pacing_outlasts_any_number_of_trials_that_are_never_verified():
+    """Requests for a single token end before that, as on a server that only classifies."""
+    limits = SimpleNamespace(device=torch.device("cpu"), max_num_batched_tokens=64)
+    pacing, trials = PacedProposer(SimpleNamespace(engine=limits), Config("ngram", 3)), 0
+    while trials < 1200:
+        if pacing.plan([None]):
+            pacing.note_asked(1)
+            trials += pacing.probing
+    for _ in range(1000):
+        if count := pacing.plan([None]):
+            pacing.note_asked(1)
+            pacing.observe(None, count, count)
+    assert count == 3
 
 
 def test_drafting_stops_when_the_batch_fills_the_device(reciting):
