@@ -213,7 +213,7 @@ def _tapped_layers(config: Any, depth: int) -> list[int]:
     given = getattr(config, key, None) or nested.get(key) or [2, depth // 2, depth - 3]
     if not isinstance(given, list) or {*map(type, given)} != {int}:
         raise ModelLoadError(f"{key} must be a list of layers' numbers, got {given!r}.")
-    names_outputs = given is nested.get(key) and given[0] <= 1
+    names_outputs = given[0] <= 1 and given is nested.get(key)
     if min(given) < 0 or max(given) + names_outputs > depth:
         raise ModelLoadError(f"The head reads the layers {given}, and the target has {depth}.")
     return [index + names_outputs for index in given]
