@@ -251,7 +251,8 @@ class Machine(RuleBasedStateMachine):
         step = plan.step
         assert self.plugin.late.isdisjoint(each.id for each in plan.requests if each.states)
         assert step.counts.sum() <= self.config.max_num_batched_tokens
-        assert all(request.slot >= 0 and request in plan.requests for request in plan.admitted)
+        assert all(request.slot >= 0 for request in plan.requests)
+        assert all(request in plan.requests for request in plan.admitted)
         for row, offset, tokens, _ in step.spans:
             first = step.starts[row] + offset
             self.read.setdefault(plan.requests[row].id, []).extend(range(first, first + tokens))
@@ -313,6 +314,8 @@ class Machine(RuleBasedStateMachine):
 
         assert list(self.scheduler.running.values()) == in_order(self.scheduler.running)
         assert self.scheduler._queue == in_order(self.scheduler.waiting)
+        begun = {each for each in self.scheduler._queue if each.num_cached_tokens is not None}
+        assert self.scheduler._preempted.keys() == begun
 
     @invariant()
     def outputs_are_the_models(self):
@@ -477,6 +480,52 @@ def test_a_few_prompts_do_not_stall_those_that_decode(decoding, arriving, size):
         if plan := scheduler.schedule():
             scheduler.commit(plan, StepResults([1] * plan.step.samples.sum()))
     assert plan.step.counts.sum() == size
+
+
+class Bare(Scheduler):
+    """A scheduler with a GPU's sizes, whose steps are committed with no model."""
+
+    def __init__(self, slots, blocks):
+        handlers, cache = Handlers({}), KVCacheManager(CacheGeometry(16, (None,), blocks), False)
+        drafts = Drafts(handlers, 9, "", None)
+        super().__init__(SchedulerConfig(slots, 8192), cache, handlers, drafts)
+
+    def submit(self, count, length, priority=0):
+        params = SamplingParams(max_tokens=500, priority=priority)
+        for _ in range(count):
+            self.add(
+                request := Request(NewRequest(self._arrivals, np.ones(length, np.int32), params))
+            )
+        return request
+
+    def step(self):
+        self.commit(plan := self.schedule(), StepResults([1] * plan.step.samples.sum()))
+        return plan
+
+
+def test_a_long_prompts_last_chunks_do_not_stall_a_later_request():
+    scheduler = Bare(8, 4000)
+    long, short = scheduler.submit(1, 30000), scheduler.submit(1, 10)
+    while not long.num_output_tokens:
+        assert short in scheduler.step().requests
+
+
+@pytest.mark.parametrize(
+    ("blocks", "bulk", "urgent", "preempted"),
+    [
+        (99, (64, 10), (40, 10), 40),
+        (420, (60, 100), (1, 3000), 27),
+        (27000, (14, 30000), (1, 10), 0),
+    ],
+    ids=["slots", "blocks", "tokens"],
+)
+def test_urgent_requests_start_in_the_next_step(blocks, bulk, urgent, preempted):
+    scheduler = Bare(64, blocks)
+    scheduler.submit(*bulk, priority=1)
+    scheduler.step()
+    scheduler.submit(*urgent)
+    assert [request.priority for request in scheduler.step().admitted].count(0) == urgent[0]
+    assert scheduler.totals["num_preemptions"] == preempted
 
 
 def test_long_replies_leave_rows_for_the_states_of_later_requests():

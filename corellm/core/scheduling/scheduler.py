@@ -8,12 +8,13 @@ With pipeline stages, each stage has a step in flight. A request then waits for 
 runs again, so every step takes only a share of the requests.
 """
 
+import math
 import time
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from operator import attrgetter
 
 from corellm.core.messages import Update
@@ -53,7 +54,7 @@ class Scheduler:
         self.waiting: dict[int, Request] = {}
         self.running: dict[int, Request] = {}  # in order
         self._queue: list[Request] = []  # the waiting requests, in order
-        self._blocked: Request | None = None  # the first that found no room in the latest step
+        self._preempted: dict[Request, int] = {}  # waiting ones, with the step that stopped each
         self._victim: Request | None = None  # It is preempted once its rows in flight have run.
         self.ended: list[Update] = []  # of requests that ended between steps
         self.totals: Counter[str] = Counter()
@@ -72,6 +73,7 @@ class Scheduler:
 
     def _dequeue(self, request: Request) -> None:
         if self.waiting.pop(request.id, None):
+            self._preempted.pop(request, None)
             del self._queue[bisect_left(self._queue, _order(request), key=_order)]
 
     def abort(self, request_id: int) -> None:
@@ -81,7 +83,7 @@ class Scheduler:
     @property
     def num_begun(self) -> int:
         """The requests that are running, or were until they were preempted."""
-        return len(self.running) + sum(r.num_cached_tokens is not None for r in self._queue)
+        return len(self.running) + len(self._preempted)
 
     def abort_all(self) -> None:
         for request in [*self.running.values(), *self._queue]:
@@ -94,18 +96,18 @@ class Scheduler:
             self._preempt(request)
 
     def schedule(self) -> Plan | None:
-        """Running requests come first, in order. Waiting ones get the tokens that are left."""
+        """Of one priority, running requests come first. Waiting ones get the tokens left over."""
         self._steps += 1
         builder = PlanBuilder(budget := self._step_budget())
         has_stages, self._victim = self._config.stages > 1, None
-        preemptions, blocked, self._blocked = self.totals["num_preemptions"], self._blocked, None
-        if blocked and not blocked.finish_reason and self._outranks_a_running_one(blocked):
-            self._preempt_last()
+        priority = self._queue[0].priority if self._queue else math.inf
         running = self._share_of_running(builder) if has_stages else list(self.running.values())
         for request in running:
+            if request.priority > priority:
+                self._admit_waiting(builder, ahead_of=(priority := request.priority))
             if builder.budget == 0 or request.slot < 0:  # This and all later ones were preempted.
                 break
-            if request.may_wait and not self._is_ready(request):
+            if request is self._victim or (request.may_wait and not self._is_ready(request)):
                 continue
             start = request.num_computed + request.num_in_flight
             if start < request.decode_until and not request.num_drafts:
@@ -116,11 +118,8 @@ class Scheduler:
                 builder.rows += request.slot, start, 1, 1
             else:
                 self._add_row(request, builder)
-        # A preempted request must not return before its row in flight is committed.
-        if self.waiting and self.totals["num_preemptions"] == preemptions:
+        if self.waiting:
             self._admit_waiting(builder)
-        if builder.admitted:
-            self.running = {each.id: each for each in sorted(self.running.values(), key=_order)}
         if not builder.requests:
             return None
         self._budget.record(budget - builder.budget)
@@ -144,7 +143,7 @@ class Scheduler:
         most, decoding = self._rows_per_step(), 0
         for request in list(self.running.values()):
             unsent = len(request.token_ids) - request.num_computed - request.num_in_flight
-            if request is not self._victim and (unsent > 1 or (unsent == 1 and decoding < most)):
+            if unsent > 1 or (unsent == 1 and decoding < most):
                 yield request
                 decoding += unsent == 1 and request in builder.requests[-1:]
 
@@ -159,8 +158,15 @@ class Scheduler:
     def _last_running(self) -> Request:
         return next(reversed(self.running.values()))
 
-    def _outranks_a_running_one(self, request: Request) -> bool:
-        return bool(self.running) and request.priority < self._last_running().priority
+    def _may_preempt_for(self, request: Request, builder: PlanBuilder) -> bool:
+        if not self.running or (last := self._last_running()).priority <= request.priority:
+            return False
+        return last not in builder.requests
+
+    def _decoding_behind(self, request: Request) -> int:
+        """The tokens that later requests need in order to go on decoding in this step."""
+        later = takewhile(lambda other: other is not request, reversed(self.running.values()))
+        return sum(1 + other.num_drafts for other in later if other.num_output_tokens)
 
     def _add_row(self, request: Request, builder: PlanBuilder) -> None:
         """Add a running request's next tokens to the plan, with blocks to hold them."""
@@ -177,6 +183,10 @@ class Scheduler:
             is_long = known - start > self._config.max_num_batched_tokens
             if is_long and len(self.running) + len(self.waiting) > 1:
                 count = -(-count // 2)  # It needs several steps anyway, so others get a share.
+            elif self._config.chunked_prefill:
+                count = min(
+                    count, max(builder.budget - self._decoding_behind(request), -(-room // 2))
+                )
             count = self.cache.cut_chunk(request, start, count)
             samples = int(start + count == known)
         else:
@@ -235,20 +245,35 @@ class Scheduler:
                 yield request
             at += request.id in self.waiting
 
-    def _admit_waiting(self, builder: PlanBuilder) -> None:
-        most = self._rows_per_step() if self._config.stages > 1 else None
-        # Only the front of the queue is looked at, so that a long queue does not slow each step.
+    def _candidates(self) -> Iterator[Request]:
+        """Only the front of the queue is looked at, so that a long one does not slow each step."""
         for request in islice(self._ready_to_start(), 2 * self._config.max_num_seqs):
-            if not (builder.budget and (self._free_slots or self._outranks_a_running_one(request))):
+            yield request
+            vetoed_for = self._steps - (request.vetoed_since or self._steps)
+            if vetoed_for >= VETO_PATIENCE and request.id in self.waiting:
+                # Preempted requests may still pass it, since it may wait for something they hold.
+                later = sorted(
+                    (r for r in self._preempted if _order(r) > _order(request)), key=_order
+                )
+                yield from (r for r in later if not r.may_wait or self._is_ready(r))
+                return
+
+    def _admit_waiting(self, builder: PlanBuilder, ahead_of: float = math.inf) -> None:
+        """Admit requests whose priority is below `ahead_of`."""
+        most = self._rows_per_step() if self._config.stages > 1 else math.inf
+        for request in self._candidates():
+            if request.priority >= ahead_of or not builder.budget or len(builder.admitted) >= most:
+                return
+            if self._preempted.get(request) == self._steps:
+                return  # It must not come back before its row in flight is committed.
+            if not (self._free_slots or self._may_preempt_for(request, builder)):
                 return
             if not self._handlers.can_admit(request):
                 self._drop_if_failed(request)
                 request.vetoed_since = request.vetoed_since or self._steps
-                if not request.error and self._steps - request.vetoed_since >= VETO_PATIENCE:
-                    return
             elif (hit := self.cache.lookup(request)) is None:
                 continue  # A running request is computing its prefix.
-            elif not self._admit(request, hit, builder) or len(builder.admitted) == most:
+            elif not self._admit(request, hit, builder):
                 return
 
     def _admit(self, request: Request, hit: int, builder: PlanBuilder) -> bool:
@@ -257,12 +282,15 @@ class Scheduler:
             return False
         tokens = min(length + config.lookahead, request.max_length - 1)
         slots, most_in_flight = self._free_slots, 2 * config.max_num_batched_tokens
-        if not slots or not self.cache.admit(request, slots[-1], hit, tokens, most_in_flight):
-            self._blocked = request
-            return False
+        while not (slots and self.cache.admit(request, slots[-1], hit, tokens, most_in_flight)):
+            if not (self._may_preempt_for(request, builder) and self._preempt_last()):
+                return False
         slots.pop()
         self._dequeue(request)
+        is_last = not self.running or _order(self._last_running()) < _order(request)
         self.running[request.id] = request
+        if not is_last:
+            self.running = {each.id: each for each in sorted(self.running.values(), key=_order)}
         request.num_computed, request.vetoed_since = cached, None
         if request.num_cached_tokens is None:
             request.num_cached_tokens, request.scheduled_at = cached, time.monotonic()
@@ -334,6 +362,7 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         self._release(request)
         self._enqueue(request)
+        self._preempted[request] = self._steps
         self.totals["num_preemptions"] += 1
 
     def _release(self, request: Request) -> None:
