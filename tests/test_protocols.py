@@ -116,29 +116,24 @@ def test_a_batch_that_is_slow_to_prepare_gets_threads_and_is_still_all_or_none(c
     assert all(events == ["close"] for events in slow.events.values())
 
 
-class Exclusive(Diary):
-    """A long request passes its time limit if another one is prepared all the while."""
-
-    busy = 0
+class Lengthy(Diary):
+    """Notes each call's thread. From the seventh on, requests take long."""
 
     def prepare(self, request):
-        self.busy += 1
-        try:
-            for _ in range(40 if request.params.extra_args["tag"] > 5 else 1):
-                time.sleep(0.01)
-                if request.is_abandoned:
-                    raise ValueError("aborted")
-            if self.busy > 1 and request.params.extra_args["tag"] > 5:
-                raise ValueError("too slow")
-        finally:
-            self.busy -= 1
+        self.calls.append((tag := request.params.extra_args["tag"], threading.current_thread()))
+        time.sleep(0.4 if tag > 5 else 0.01)
+        assert not request.is_abandoned
         return super().prepare(request)
 
 
-def test_requests_that_take_long_to_prepare_do_not_compete(cpu_llm):
-    llm = cpu_llm(plugins=[plugin(request_handler=lambda _: Exclusive())])
-    results = llm.generate([[1]] * 8, [tagged(n, max_tokens=1) for n in range(8)])
-    assert [result.outputs[0].tag for result in results] == list(range(8))
+def test_long_requests_stop_competing_and_each_is_prepared_once(cpu_llm):
+    lengthy = Lengthy()
+    lengthy.calls, llm = [], cpu_llm(plugins=[plugin(request_handler=lambda _: lengthy)])
+    results = llm.generate([[1]] * 16, [tagged(n, max_tokens=1) for n in range(16)])
+    assert [result.outputs[0].tag for result in results] == list(range(16))
+    assert sorted(tag for tag, _ in lengthy.calls) == list(range(16))
+    assert lengthy.calls[-1] == (15, threading.current_thread())
+    assert all(events.count("close") == 1 for events in lengthy.events.values())
 
 
 def test_settings_that_only_look_alike_are_each_checked(cpu_llm):
@@ -273,6 +268,30 @@ def test_a_vetoed_request_is_passed_but_does_not_starve(scripted):
     params = [tagged("rare" if i == 1 else "common", max_tokens=3 + i % 5) for i in range(80)]
     llm.generate([[1]] * 80, params)
     assert 2 < handler.order.index("rare") < 40
+
+
+class OneTagUntilItEnds(OneTagAtATime):
+    """As an adapter does, a tag keeps its place while its request is preempted."""
+
+    def on_admit(self, request, tag):
+        self.running = [tag]
+        self.begun.add(request.id)
+
+    def on_release(self, request, tag):
+        pass
+
+    def on_close(self, request, tag):
+        self.begun.discard(request.id)
+        self.running = self.running if self.begun else []
+
+
+def test_a_vetoed_request_lets_the_preempted_ones_pass_that_it_waits_for(cpu_llm):
+    handler = OneTagUntilItEnds()
+    handler.begun, plugins = set(), [plugin(request_handler=lambda _: handler)]
+    llm = cpu_llm(plugins=plugins, num_gpu_blocks_override=8)
+    params = [tagged(tag, max_tokens=100, ignore_eos=True) for tag in "aba"]
+    assert [len(each["token_ids"]) for each in llm.generate([[1], [2], [3]], params)] == [100] * 3
+    assert metric(llm, "num_preemptions") > 0
 
 
 class Doubler(ModelExtension):

@@ -36,6 +36,7 @@ class Compiled:
     parsed: Any
     grammar: Grammar
     record: _pace.Record
+    size: int = 0
     is_new: bool = True
 
     def for_request(self) -> Grammar:
@@ -136,6 +137,18 @@ class Compiler:
             raise ValueError(str(error))
         return future.result()
 
+    def keep(self, compiled: Compiled) -> None:
+        """Make it the most recently used, even if it was dropped while its request ran."""
+        constraint = compiled.constraint
+        with self._lock:
+            if constraint in self._cache:
+                self._cache.move_to_end(constraint)
+                return
+            allowance = self._allowance(constraint.kind, threading.Event())
+            attempt = self._cache[constraint] = _Attempt(allowance)
+            attempt.future.set_result(compiled)
+        self._count(constraint, attempt, compiled.size)
+
     def _find_or_start(self, constraint: Constraint) -> _Attempt:
         with self._lock:
             if (attempt := self._cache.get(constraint)) is not None and not attempt.is_stale:
@@ -184,9 +197,8 @@ class Compiler:
             self._count(constraint, attempt, len(constraint.source))
             attempt.future.set_exception(ValueError(reason))
         else:
-            self._count(
-                constraint, attempt, max(compiled.grammar.size, attempt.allowance.bytes // 4)
-            )
+            compiled.size = max(compiled.grammar.size, attempt.allowance.bytes // 4)
+            self._count(constraint, attempt, compiled.size)
             attempt.future.set_result(compiled)
 
     def _build(self, constraint: Constraint) -> Compiled:

@@ -1,6 +1,6 @@
 """One sequence's place in its constraint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from corellm.plugins import RequestView
@@ -35,6 +35,8 @@ class Guide:
     """The position in the output at which a thought that is still open is ended."""
     budget: Budget | None = None
     """Set with `close_on_length`."""
+    recache: Callable[[], None] | None = None
+    """Puts its compiled constraint back in the cache, where the final check looks for it."""
     writes_json: bool = False
     may_guess: bool = False
     """Whether its forced tokens are offered as drafts."""

@@ -75,7 +75,7 @@ class GuidedPlugin(RequestHandler, LogitsProcessor):
         return self.runtime.foresight.foresee(state, request.token_ids)
 
     def on_close(self, request: RequestView, state: Guide) -> None:
-        self.runtime.workers.close(request, state)
+        self.runtime.close(request, state)
 
     def on_finish(self, params: SamplingParams, completion: CompletionOutput) -> None:
         if given_in(params) is not None:

@@ -65,6 +65,7 @@ class Runtime:
             _time_first_mask(grammar, compiled.record)
         matcher, pace = backend.start(grammar), _pace.Pace(compiled.record)
         guide = Guide(grammar, backend, matcher, ends, request.num_prompt_tokens, pace)
+        guide.recache = partial(self._compiler.keep, compiled)
         guide.writes_json = compiled.constraint.kind in ("json", "structural_tag")
         specials = [*compiled.parsed.specials] if isinstance(compiled.parsed, Tags) else []
         thinking = self._thinking(reading, specials)
@@ -98,6 +99,11 @@ class Runtime:
             forced_from_token=None,
         )
         return guide
+
+    def close(self, request: RequestView, guide: Guide) -> None:
+        self.workers.close(request, guide)
+        if guide.recache is not None:
+            guide.recache()
 
     def _thinking(self, reading: Reading, specials: Sequence[int]) -> Thinking:
         usual = THINK_PARSERS.get(self._defaults.reasoning_parser, THOUGHT_TAGS)

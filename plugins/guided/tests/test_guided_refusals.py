@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from corellm import AsyncEngineArgs, AsyncLLM, GuidedDecodingParams, SamplingParams
+from corellm import LLM, AsyncEngineArgs, AsyncLLM, GuidedDecodingParams, SamplingParams
 from corellm.testing import metric
 from corellm_guided import _compiler
 from corellm_guided._constraint import Constraint
@@ -175,6 +175,14 @@ def test_the_cache_is_shared_and_bounded(make_speaker, monkeypatch):
     assert metric(speaker.llm, "guided_cache_misses") == 1
     assert [speaker.run(choice=[text]).text for text in "bcdefa"] == list("bcdefa")
     assert metric(speaker.llm, "guided_cache_entries") == 3
+
+
+def test_a_batch_that_outgrows_the_cache_compiles_each_constraint_once(tiny, monkeypatch):
+    monkeypatch.setattr(_compiler, "MAX_ENTRIES", 3)
+    llm, texts = LLM(tiny, device="cpu", max_num_seqs=2), list("abcdefgh")
+    params = [SamplingParams(structured_outputs={"choice": [text]}) for text in texts]
+    assert [result["text"] for result in llm.generate([[1]] * 8, params)] == texts
+    assert metric(llm, "guided_cache_misses") == 8
 
 
 def test_engine_options_set_defaults(make_speaker, record):
