@@ -54,7 +54,7 @@ ALIASES: dict[str, dict[str, str]] = {
     "corellm.logger": {"init_logger": "logging:getLogger"},
     "corellm.logging_utils": {"NewLineFormatter": "logging:Formatter"},
     "corellm.logits_process": {"LogitsProcessor": f"{_V1}:RequestLogitsProcessor"},
-    "corellm.logprobs": _from("corellm.outputs", "Logprob"),
+    "corellm.logprobs": _from("corellm.outputs", "Logprob", "SampleLogprobs", "PromptLogprobs"),
     "corellm.lora.request": _LORA,
     "corellm.sampling_params": _GUIDED,
     "corellm.utils": _PARSER | _from("corellm.inputs", "random_uuid"),
@@ -71,6 +71,7 @@ ALIASES: dict[str, dict[str, str]] = {
 
 # name -> (the feature, the values that ask nothing of it). A plugin that claims a name wins.
 Neutral = dict[str, tuple[str, tuple[Any, ...]]]
+_REMOTE = "replicas on other machines"
 NEUTRAL_ENGINE_OPTIONS: Neutral = {
     "quantization": ("quantization", ()),
     "kv_cache_dtype": ("a quantized (FP8) KV cache", ("auto", "bfloat16", "float16", "float32")),
@@ -86,6 +87,11 @@ NEUTRAL_ENGINE_OPTIONS: Neutral = {
     "allowed_local_media_path": ("image, audio or video input", ("",)),
     "kv_transfer_config": ("sending the KV cache to other engines", ()),
     "kv_events_config": ("publishing the KV cache's events", ()),
+    "weight_transfer_config": ("sending weights to a server", ()),
+    "headless": (_REMOTE, (False,)),
+    **{f"data_parallel_{name}": (_REMOTE, ()) for name in ("address", "rpc_port", "size_local")},
+    "data_parallel_start_rank": (_REMOTE, (0,)),
+    "lora_dtype": ("adapters in another type than the model's", ("auto",)),
     "otlp_traces_endpoint": ("OpenTelemetry traces", ()),
     "worker_cls": ("a worker class of your own", ("auto",)),
     "scheduler_cls": ("a scheduler of your own", ()),
@@ -108,7 +114,7 @@ _TUNING_LISTS = ["cudagraph_capture_sizes", "cuda_graph_sizes"]
 _TUNING_SWITCHES = """
     disable_cascade_attn disable_hybrid_kv_cache_manager disable_async_output_proc enable_dbo
     disable_frontend_multiprocessing enable_flashinfer_autotune use_tqdm_on_load skip_mm_profiling
-    enable_extensible_kv_cache
+    enable_extensible_kv_cache fully_sharded_loras
     """.split()  # noqa: SIM905
 TUNING_OPTIONS = (*_TUNING_VALUES, *_TUNING_LISTS, *_TUNING_SWITCHES)
 # Unless it is "auto", each sets this key of the model's config.

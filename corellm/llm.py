@@ -175,7 +175,8 @@ class LLM(PoolingCalls):
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in self._engine.limits.plugin_methods:
-            raise AttributeError(f"LLM has no attribute {name!r}")
+            why = ", since beam search is not supported" if name == "beam_search" else ""
+            raise AttributeError(f"LLM has no attribute {name!r}{why}")
 
         def method(*arguments: Any, **keywords: Any) -> Any:
             return self._call_once(name, calls.PluginMethod(name, arguments, keywords))

@@ -37,6 +37,10 @@ class Logprob:
     """The token's own bytes, which may be only part of a character."""
 
 
+SampleLogprobs = list[dict[int, Logprob]]
+PromptLogprobs = list[dict[int, Logprob] | None]
+
+
 @dataclass
 class CompletionOutput:
     """One of a request's `n` completions."""
