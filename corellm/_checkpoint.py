@@ -5,6 +5,7 @@ import importlib.util
 import json
 import logging
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,6 +21,7 @@ from corellm.errors import ModelLoadError
 
 logger = logging.getLogger("corellm")
 
+_COMMIT = re.compile("[0-9a-f]{40}")
 _SETTINGS_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _SAFETENSORS, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _SAMPLE_BYTES, _SAMPLES_BETWEEN_RANKS = 4096, 16
@@ -141,8 +143,10 @@ class Checkpoint:
         revision: str | None = None,
         overrides: Mapping[str, Any] | None = None,
     ) -> None:
-        self.name, self._hub, self._revision = name, hub, revision
-        self.folder = hub.folder(name, revision)
+        self.name, self._hub, self.folder = name, hub, hub.folder(name, revision)
+        is_commit = not Path(name).expanduser().is_dir() and _COMMIT.fullmatch(self.folder.name)
+        self.revision = self.folder.name if is_commit else revision
+        """The commit if it is known, so that all later files come from the same one."""
         stored = read_json(file := self.folder / "config.json")
         self._stored, self._overrides = stored, overrides or {}
         self._settings = _overrides.apply(stored, self._overrides)
@@ -183,7 +187,7 @@ class Checkpoint:
 
     def download(self, names: list[str]) -> Path:
         """Return the folder that holds more of the model's files."""
-        return self._hub.folder(self.name, self._revision, names)
+        return self._hub.folder(self.name, self.revision, names)
 
     def eos_token_ids(self) -> set[int]:
         found: set[int] = set()

@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from typing import Any, Literal, Self
 
 from corellm._options import check_value
@@ -138,7 +138,9 @@ class AsyncLLM:
 
     def get_metrics(self) -> list[Metric]:
         self._streams.check()
-        of_engine = self._streams.engine.call(calls.GetMetrics()).result()
+        asked, of_engine = self._streams.engine.call(calls.GetMetrics()), []
+        with suppress(TimeoutError):  # A frozen engine's are left out, as a frozen replica's are.
+            of_engine = asked.result(calls.GetMetrics.patience + 1)
         return [*of_engine, *self.frontend.stats.collect()]
 
     async def reset_prefix_cache(self) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,8 @@ class EngineCore:
     """Gets the ids of the requests that are about to start."""
     step_began: float | None = None
     """When the step that is running began, which shows other threads an engine that is stuck."""
+    held_back: Sized = ()
+    """The requests that have been accepted, and that wait outside the scheduler."""
     is_paused: bool = False
     _between_tokens: Histogram = field(
         default_factory=lambda: _latency_histogram("inter_token_latency")
@@ -209,7 +211,7 @@ class EngineCore:
     def metrics(self) -> Iterator[Metric]:
         scheduler, pool = self.scheduler, self.scheduler.cache.pool
         yield Gauge("corellm:num_requests_running", len(scheduler.running))
-        yield Gauge("corellm:num_requests_waiting", len(scheduler.waiting))
+        yield Gauge("corellm:num_requests_waiting", len(scheduler.waiting) + len(self.held_back))
         yield Gauge("corellm:kv_cache_usage_perc", 1 - pool.num_free / pool.num_blocks)
         yield Gauge("corellm:kv_cache_blocks", pool.num_blocks // len(pool.cached))
         yield Gauge("corellm:kv_cache_blocks_per_state", scheduler.cache.geometry.blocks_per_state)

@@ -53,6 +53,8 @@ def _start_children(args: EngineArgs) -> tuple[ModelSetup, Engine]:
     engine = ReplicatedEngine(args) if args.data_parallel_size > 1 else ChildEngine(args)
     try:
         setup = setup or ModelSetup(args)
+        if isinstance(engine, ReplicatedEngine):
+            engine.restart_from(setup.checkpoint.revision)
         engine.wait_until_ready()
     except BaseException:
         engine.close()

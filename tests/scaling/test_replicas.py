@@ -15,6 +15,7 @@ import torch
 
 from corellm import LLM, AsyncLLM, EngineArgs, LoRARequest, SamplingParams, StructuredOutputsParams
 from corellm.errors import EngineDeadError
+from corellm.frontend.engines.calls import PluginMethod
 from corellm.frontend.replicas.restarts import Restarts
 from corellm.server.errors import failure
 from corellm.testing import metric, reference_model
@@ -202,6 +203,34 @@ def test_a_stream_fails_clearly_and_changed_files_are_not_served(tiny, tmp_path)
     with AsyncLLM(EngineArgs(folder, device="cpu", data_parallel_size=2)) as engine:
         asyncio.run(run(engine))
     assert psutil.Process().children() == others
+
+
+def test_calls_are_repeated_in_their_order(monkeypatch):
+    def repeated(names):
+        restarts = Restarts()
+        for name in names.split():
+            restarts.note(PluginMethod(name, (), {}))
+        return restarts.obstacle or " ".join(call.name for _, call in restarts.calls_after(0))
+
+    monkeypatch.setattr("corellm.frontend.replicas.restarts._MOST_CALLS", 4)
+    assert repeated("add pin add add") == "add pin add"
+    assert repeated("add list add pin list") == "add pin list"
+    assert "more than 4 different calls" in repeated("a b c d e")
+
+
+def test_a_restart_keeps_to_the_commit_that_the_engine_started_with(tiny, tmp_path, monkeypatch):
+    repository = tmp_path / "models--some--model"
+    for commit in "ab":
+        shutil.copytree(tiny, repository / "snapshots" / (commit * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with LLM("some/model", download_dir=tmp_path, device="cpu", data_parallel_size=2) as llm:
+        (repository / "refs/main").write_text("b" * 40)
+        (result,) = llm.generate("a", SamplingParams(logits_processors=[killer(0)]), False)
+        assert "died" in result.error
+        assert llm.generate("a", use_tqdm=False)[0].error is None
 
 
 def test_the_delays_double_up_to_a_minute():

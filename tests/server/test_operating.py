@@ -7,6 +7,7 @@ import socket
 import threading
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kubernetes_validate
@@ -15,6 +16,7 @@ import yaml
 
 from corellm import SamplingParams
 from corellm.cli import main
+from corellm.frontend.engines.calls import GetMetrics
 
 ROOT = Path(__file__).parents[2]
 
@@ -59,6 +61,30 @@ def test_the_first_tokens_time_shows_while_the_request_runs(serve):
         go_on.set()
     assert connection.getresponse().status == 200
     assert counts() == (first + 1, whole + 1)
+
+
+def test_every_prompt_of_a_large_request_counts_as_waiting(serve):
+    server, body = serve(), {"prompt": [[1]] * 200, "max_tokens": 1}
+    asyncio.run(server.llm.pause_generation())
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(server.send, "/v1/completions", body)
+        try:
+            server.wait_for(lambda: server.metric("num_requests_waiting") == 200)
+        finally:
+            asyncio.run(server.llm.resume_generation())
+        assert answer.result().status == 200
+    assert server.metric("num_requests_waiting") == 0
+
+
+def test_metrics_answer_while_the_engine_does_not(serve, monkeypatch):
+    server, thaw = serve(), threading.Event()
+    monkeypatch.setattr(GetMetrics, "patience", 0)
+    monkeypatch.setattr(GetMetrics, "run", lambda *_: thaw.wait(60) and [])
+    try:
+        names = {metric.name for metric in server.llm.get_metrics()}
+        assert not thaw.is_set() and "corellm:request_success" in names
+    finally:
+        thaw.set()
 
 
 def test_a_result_has_its_times(shared_llm):

@@ -49,6 +49,7 @@ class ReplicatedEngine(Engine):
         self._updates: queue.SimpleQueue[list[Update]] = queue.SimpleQueue()
         self._fleet = Fleet(args, self._ledger, self._updated, self._died)
         self._lock, self._place = self._fleet.lock, self._ledger.place
+        self.restart_from = self._fleet.restart_from
 
     def wait_until_ready(self) -> None:
         limits = self._fleet.wait_until_ready()

@@ -67,6 +67,10 @@ class Fleet:
         self._context = min(replica.limits.context for replica in replicas.values())
         return [replica.limits for replica in replicas.values()]
 
+    def restart_from(self, revision: str | None) -> None:
+        """Hold later replicas to a commit of the model, whatever has been pushed since."""
+        self._options["revision"] = revision
+
     def check(self) -> None:
         if self.death is not None:
             raise EngineDeadError(str(self.death))

@@ -19,7 +19,7 @@ class Restarts:
     def __init__(self) -> None:
         self.obstacle: str | None = None
         """Why no new replica could be made equal to the others any more."""
-        self._calls: dict[bytes, tuple[int, Call[Any]]] = {}  # in order, each with its number
+        self._calls: list[tuple[int, Call[Any], bytes]] = []  # each with its number and its key
         self._numbers = itertools.count(1)
         self._delays: dict[int, tuple[float, float]] = {}  # by place: the latest, and its end
 
@@ -28,13 +28,18 @@ class Restarts:
         if call.may_change_weights:
             self.obstacle = "A call of collective_rpc or sleep may have changed the weights."
         elif call.is_replayed and not self.obstacle:
-            self._calls.pop(key := _key(call), None)  # Of equal calls, only the last counts.
-            self._calls[key] = next(self._numbers), call
+            key = _key(call)
+            if self._calls and self._calls[-1][2] == key:
+                self._calls.pop()
+            self._calls.append((next(self._numbers), call, key))
+            # A call may depend on an earlier one, so repeats are dropped only to make room.
+            if len(self._calls) > _MOST_CALLS:
+                self._calls = sorted({entry[2]: entry for entry in self._calls}.values())
             if len(self._calls) > _MOST_CALLS:
                 self.obstacle = f"Plugins have had more than {_MOST_CALLS} different calls."
 
     def calls_after(self, number: int) -> list[tuple[int, Call[Any]]]:
-        return [entry for entry in self._calls.values() if entry[0] > number]
+        return [(own, call) for own, call, _ in self._calls if own > number]
 
     def delays(self, place: int) -> Iterator[float]:
         """Each is twice the last, until a replica in that place has lived for a while."""
