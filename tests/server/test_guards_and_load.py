@@ -117,7 +117,7 @@ def test_a_client_that_leaves_frees_its_blocks(serve, stream, middleware):
     before = server.metric("generation_tokens")
     clients = [server.open(TEXT, ENDLESS | {"n": n, "stream": stream}) for n in (2, 8, 20, 2)]
     server.wait_for(lambda: server.metric("num_requests_running") == 16)
-    server.wait_for(lambda: server.metric("num_requests_waiting") == 4)
+    server.wait_for(lambda: server.metric("num_requests_waiting") == 16)
     for client in reversed(clients):
         client.close()
     server.drain()
