@@ -139,7 +139,7 @@ class AsyncLLM:
     def get_metrics(self) -> list[Metric]:
         self._streams.check()
         asked, of_engine = self._streams.engine.call(calls.GetMetrics()), []
-        with suppress(TimeoutError):  # A frozen engine's are left out, as a frozen replica's are.
+        with suppress(TimeoutError):  # If the engine is frozen, the front end's metrics remain.
             of_engine = asked.result(calls.GetMetrics.patience + 1)
         return [*of_engine, *self.frontend.stats.collect()]
 

@@ -450,38 +450,6 @@ def test_a_long_prompt_shares_its_steps(scripted):
     assert positions == [0, 1, 2, 199, 200, 201]
 
 
-@pytest.mark.parametrize(("slots", "is_spread"), [(8, True), (64, False)])
-def test_a_full_engine_spreads_its_prompts_over_steps(slots, is_spread):
-    handlers, cache = Handlers({}), KVCacheManager(CacheGeometry(16, (None,), 20000), False)
-    config, sizes = SchedulerConfig(slots, 8192), []
-    scheduler = Scheduler(config, cache, handlers, Drafts(handlers, 9, "", None))
-    for number in range(30):
-        params = SamplingParams(max_tokens=200 + 37 * (number % 8))
-        scheduler.add(Request(NewRequest(number, np.ones(5000, np.int32), params)))
-    while plan := scheduler.schedule():
-        if scheduler.waiting and plan.admitted and plan.admitted[0].id > 15:
-            sizes.append(plan.step.counts.sum())
-        scheduler.commit(plan, StepResults([1] * plan.step.samples.sum()))
-    assert (np.median(sizes) < 5000) == is_spread
-    assert not scheduler.waiting and not scheduler.running
-
-
-@pytest.mark.parametrize(
-    ("decoding", "arriving", "size"), [(0, 1, 5000), (1, 1, 2048), (1, 9, 8192)]
-)
-def test_a_few_prompts_do_not_stall_those_that_decode(decoding, arriving, size):
-    handlers, cache = Handlers({}), KVCacheManager(CacheGeometry(16, (None,), 20000), False)
-    scheduler = Scheduler(SchedulerConfig(64, 8192), cache, handlers, Drafts(handlers, 9, "", None))
-    numbers = itertools.count()
-    for count, length in (decoding, 3), (arriving, 5000):
-        for _ in range(count):
-            prompt, params = np.ones(length, np.int32), SamplingParams(max_tokens=9)
-            scheduler.add(Request(NewRequest(next(numbers), prompt, params)))
-        if plan := scheduler.schedule():
-            scheduler.commit(plan, StepResults([1] * plan.step.samples.sum()))
-    assert plan.step.counts.sum() == size
-
-
 class Bare(Scheduler):
     """A scheduler with a GPU's sizes, whose steps are committed with no model."""
 
@@ -501,6 +469,35 @@ class Bare(Scheduler):
     def step(self):
         self.commit(plan := self.schedule(), StepResults([1] * plan.step.samples.sum()))
         return plan
+
+
+@pytest.mark.parametrize(("slots", "is_spread"), [(8, True), (64, False)])
+def test_a_full_engine_spreads_its_prompts_over_steps(slots, is_spread):
+    scheduler, sizes = Bare(slots, 20000), []
+    for number in range(30):
+        params = SamplingParams(max_tokens=200 + 37 * (number % 8))
+        scheduler.add(Request(NewRequest(number, np.ones(5000, np.int32), params)))
+    while plan := scheduler.schedule():
+        if scheduler.waiting and plan.admitted and plan.admitted[0].id > 15:
+            sizes.append(plan.step.counts.sum())
+        scheduler.commit(plan, StepResults([1] * plan.step.samples.sum()))
+    assert (np.median(sizes) < 5000) == is_spread
+    assert not scheduler.waiting and not scheduler.running
+
+
+@pytest.mark.parametrize(
+    ("decoding", "arriving", "size"), [(0, 1, 5000), (1, 1, 2048), (1, 9, 8192)]
+)
+def test_a_few_prompts_do_not_stall_those_that_decode(decoding, arriving, size):
+    scheduler = Bare(64, 20000)
+    numbers = itertools.count()
+    for count, length in (decoding, 3), (arriving, 5000):
+        for _ in range(count):
+            prompt, params = np.ones(length, np.int32), SamplingParams(max_tokens=9)
+            scheduler.add(Request(NewRequest(next(numbers), prompt, params)))
+        if plan := scheduler.schedule():
+            scheduler.commit(plan, StepResults([1] * plan.step.samples.sum()))
+    assert plan.step.counts.sum() == size
 
 
 def test_a_long_prompts_last_chunks_do_not_stall_a_later_request():

@@ -54,7 +54,7 @@ class Scheduler:
         self.waiting: dict[int, Request] = {}
         self.running: dict[int, Request] = {}  # in order
         self._queue: list[Request] = []  # the waiting requests, in order
-        self._preempted: dict[Request, int] = {}  # waiting ones, with the step that stopped each
+        self._preempted: dict[Request, int] = {}  # the step that preempted each waiting request
         self._victim: Request | None = None  # It is preempted once its rows in flight have run.
         self.ended: list[Update] = []  # of requests that ended between steps
         self.totals: Counter[str] = Counter()
@@ -96,15 +96,16 @@ class Scheduler:
             self._preempt(request)
 
     def schedule(self) -> Plan | None:
-        """Of one priority, running requests come first. Waiting ones get the tokens left over."""
+        """Give out tokens by priority. Within one, running requests come before waiting ones."""
         self._steps += 1
         builder = PlanBuilder(budget := self._step_budget())
         has_stages, self._victim = self._config.stages > 1, None
         priority = self._queue[0].priority if self._queue else math.inf
         running = self._share_of_running(builder) if has_stages else list(self.running.values())
         for request in running:
-            if request.priority > priority:
-                self._admit_waiting(builder, ahead_of=(priority := request.priority))
+            if request.priority > priority:  # More urgent requests may be waiting.
+                priority = request.priority
+                self._admit_waiting(builder, ahead_of=priority)
             if builder.budget == 0 or request.slot < 0:  # This and all later ones were preempted.
                 break
             if request is self._victim or (request.may_wait and not self._is_ready(request)):
@@ -184,9 +185,9 @@ class Scheduler:
             if is_long and len(self.running) + len(self.waiting) > 1:
                 count = -(-count // 2)  # It needs several steps anyway, so others get a share.
             elif self._config.chunked_prefill:
-                count = min(
-                    count, max(builder.budget - self._decoding_behind(request), -(-room // 2))
-                )
+                # Later requests keep decoding, unless they would need over half of the room.
+                spare = builder.budget - self._decoding_behind(request)
+                count = min(count, max(spare, -(-room // 2)))
             count = self.cache.cut_chunk(request, start, count)
             samples = int(start + count == known)
         else:
@@ -246,7 +247,10 @@ class Scheduler:
             at += request.id in self.waiting
 
     def _candidates(self) -> Iterator[Request]:
-        """Only the front of the queue is looked at, so that a long one does not slow each step."""
+        """The waiting requests to try, in order.
+
+        Only the front of the queue is looked at, so that a long one does not slow each step.
+        """
         for request in islice(self._ready_to_start(), 2 * self._config.max_num_seqs):
             yield request
             vetoed_for = self._steps - (request.vetoed_since or self._steps)

@@ -1,6 +1,6 @@
 """A block pool whose memory also holds recurrent states."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterable
 
 from corellm.core.scheduling.block_pool import BlockPool
@@ -25,18 +25,23 @@ class StatePool(BlockPool):
         self._holds = {rows + 1: 1}  # for each split row, how often requests hold its blocks
         self.snapshots: dict[bytes, int] = {}  # a prefix's hash to the row with the state after it
         self._hash_of: dict[int, bytes] = {}
-        self.wanted: Counter[bytes] = Counter()  # prefixes whose snapshots are evicted last
+        self.wanted: dict[int, bytes] = {}  # by request id: a snapshot that is evicted last
 
     @property
     def num_free(self) -> int:
         return super().num_free + self._num_whole * self._size
 
     def take_state(self) -> int | None:
-        """Return the row that has been unused for longest, and forget what was cached in it."""
+        """Return the row that has been unused for longest, and forget what was cached in it.
+
+        A wanted snapshot's row is taken only if there is no other.
+        """
         if not self._unused:
             return None
-        unwanted = (row for row in self._unused if self._hash_of.get(row) not in self.wanted)
-        del self._unused[row := next(unwanted, next(iter(self._unused)))]
+        wanted = set(self.wanted.values())
+        others = (row for row in self._unused if self._hash_of.get(row) not in wanted)
+        row = next(others, next(iter(self._unused)))
+        del self._unused[row]
         if self._holds.pop(row, None) is None:
             self._num_whole -= 1
             self._forget_snapshot(row)
@@ -60,6 +65,13 @@ class StatePool(BlockPool):
         """Return a snapshot's row, which is now the most recently used."""
         self._unused.move_to_end(row := self.snapshots[prefix_hash])
         return row
+
+    def want(self, request_id: int, prefix_hash: bytes | None) -> None:
+        """Name the snapshot that a request wants. The one it wanted before counts as just used."""
+        if (before := self.wanted.pop(request_id, None)) and before in self.snapshots:
+            self.use_snapshot(before)
+        if prefix_hash is not None:
+            self.wanted[request_id] = prefix_hash
 
     def take(self) -> int:
         may_split = len(self._unused) > self._reserve or not self._idle

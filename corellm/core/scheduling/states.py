@@ -24,11 +24,11 @@ class _Held:
     """The positions at which its prompt ends a chunk for a snapshot, in order."""
     taken: dict[int, int] = field(default_factory=dict)
     """By position: the rows of snapshots whose step is not committed yet."""
-    latest: bytes | None = None
-    """The hash of the longest prefix that it has resumed from or left a snapshot of."""
 
 
 class StateCacheManager(KVCacheManager):
+    """A chat's next turn needs a request's latest snapshot, so that is kept while it runs."""
+
     pool: StatePool
 
     def __init__(self, geometry: CacheGeometry, prefix_caching: bool, peeks: bool = False) -> None:
@@ -60,7 +60,7 @@ class StateCacheManager(KVCacheManager):
         if (row := self.pool.take_state()) is None:
             return False
         self._held[request.id] = _Held(row, self._stops(request, hit * self.block_size))
-        self._keep(request, request.block_hashes[hit - 1] if hit else None)
+        self.pool.want(request.id, request.block_hashes[hit - 1] if hit else None)
         self.changes.blocks.append(BlockUpdate(len(self._groups), slot, 0, [row]))
         self.changes.new_states.append((row, source))
         return True
@@ -92,26 +92,15 @@ class StateCacheManager(KVCacheManager):
         super().publish(request)
         if row := self._held[request.id].taken.pop(request.num_computed, None):
             end = request.num_published  # None if the prefix cache was reset meanwhile
-            self.pool.release_state(row, prefix := request.block_hashes[end - 1] if end else None)
-            self._keep(request, prefix)
-
-    def _keep(self, request: Request, prefix: bytes | None) -> None:
-        """A chat's next turn needs this snapshot, so it must not age while the reply is written."""
-        held, wanted = self._held[request.id], self.pool.wanted
-        if (before := held.latest) is not None:
-            wanted[before] -= 1
-            if not wanted[before]:
-                del wanted[before]
-            if before in self.pool.snapshots:
-                self.pool.use_snapshot(before)
-        held.latest = prefix
-        if prefix is not None:
-            wanted[prefix] += 1
+            prefix_hash = request.block_hashes[end - 1] if end else None
+            self.pool.release_state(row, prefix_hash)
+            self.pool.want(request.id, prefix_hash)
 
     def _renew_copies(self, request: Request) -> None:
-        """Blocks with no snapshot are computed again, and the cache keeps its older copies.
+        """Count the cached copy of each of a request's blocks as just used.
 
-        The request's snapshots are useless without those, so they must last as long as its own.
+        A request computes a cached block again if no snapshot lets it skip that block. The cache
+        keeps the older copy, and the request's own snapshots are useless once that is evicted.
         """
         published = request.block_hashes[: request.num_published or 0]
         for block_hash, block in zip(published, request.blocks[0], strict=False):
@@ -124,7 +113,7 @@ class StateCacheManager(KVCacheManager):
     def release(self, request: Request) -> None:
         self._renew_copies(request)
         super().release(request)
-        self._keep(request, None)
+        self.pool.want(request.id, None)
         held = self._held.pop(request.id)
         for row in (held.row, *held.taken.values()):
             self.pool.release_state(row)

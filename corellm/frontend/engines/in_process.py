@@ -56,7 +56,8 @@ class InProcessEngine(Engine):
             _drop_frames(error)
             self.close()
             raise
-        self.limits, self._core.held_back = self._core.limits, self._held
+        self._core.held_back = self._held
+        self.limits = self._core.limits
         logger.info(
             "%s is ready on %s in %s, with KV for %d tokens. Start-up: %s.",
             *(setup.args.model, self._device, spec.settings.dtype, self.limits.max_cached_tokens),

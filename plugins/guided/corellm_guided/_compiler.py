@@ -37,6 +37,7 @@ class Compiled:
     grammar: Grammar
     record: _pace.Record
     size: int = 0
+    """The bytes that it counts for in the cache."""
     is_new: bool = True
 
     def for_request(self) -> Grammar:

@@ -9,7 +9,7 @@ from corellm_spec_decode._config import Config
 # A step costs 1 + tokens / this, in units of reading the weights once.
 _TOKENS_PER_WEIGHT_READ = {"cuda": 300, "cpu": 8}
 _MEMORY = 0.9  # how much of the evidence survives a step that brings more
-_LEAST_EVIDENCE = 1e-3  # A request may end before its trial is verified, and so bring none.
+_LEAST_EVIDENCE = 1e-3  # Aging stops here, since trials that are never verified add no evidence.
 _PROBE_GAPS = 4, 64  # steps between trials while drafting is off: the first gap, and a long one
 _PROBE_SHARE = 0.0025  # Gaps go on growing until the trials' drafts cost this share of the steps.
 _BACKLOG_SHARE = 0.05  # of the steps' cost, which is the most that catching up for trials may add
