@@ -25,6 +25,17 @@ def rare_collections() -> Iterator[None]:
             gc.set_threshold(*old)
 
 
+@contextmanager
+def no_collections() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def tune_for_serving() -> None:
     """For a process of our own, once it has started up."""
     gc.freeze()

@@ -175,10 +175,26 @@ def test_too_small_a_budget_is_refused_with_the_numbers(full_size):
         LLM(full_size, gpu_memory_utilization=share)
 
 
+def test_graphs_captured_between_steps_equal_those_from_the_start(full_size, random_prompts):
+    """Ever larger steps are the worst order for the memory that graphs share."""
+    options = {"max_model_len": 4096, "kv_cache_memory_bytes": 2**30, "max_num_seqs": 64}
+    params = SamplingParams(max_tokens=3, logprobs=2, seed=0, ignore_eos=True)
+    batches = [random_prompts(*[n] * n, seed=n, vocab=10000) for n in range(1, 65, 3)]
+    outputs, memory = [], []
+    for at_start in False, True:
+        with LLM(full_size, capture_at_start=at_start, **options) as llm:
+            before = torch.cuda.memory_reserved()
+            results = [llm.generate(batch, params, use_tqdm=False) for batch in batches]
+            memory.append(torch.cuda.memory_reserved() - before)
+        outputs.append([result.outputs for each in results for result in each])
+    assert outputs[0] == outputs[1]
+    assert memory[0] < memory[1] + 2**27
+
+
 def test_no_request_waits_for_a_compilation(tiny, random_prompts, monkeypatch):
     import triton
 
-    with LLM(tiny, **SMALL | {"max_num_batched_tokens": 4096}) as llm:
+    with LLM(tiny, capture_at_start=True, **SMALL | {"max_num_batched_tokens": 4096}) as llm:
         compiled = []
         hook = lambda **about: compiled.append(about["repr"])  # noqa: E731
         monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)

@@ -29,11 +29,14 @@ def imitate_graphs(worker):
     def graph(kind, work):
         return SimpleNamespace(replay=lambda: (worker.replays.append(kind), work()))
 
+    class Imitations(dict):
+        def capture(self, work):
+            self.update({kind: graph(kind, each) for kind, each in work.items()})
+
     runner.forward, runner._result, runner._packed = forward_into_buffers, buffers, buffers.slots
     sampling = rank.readouts[-1]
     sampling._graphs = SamplingGraphs(runner, rank.slots, sampling.sampler, rank.group)
-    capture = lambda work: {kind: graph(kind, each) for kind, each in work.items()}  # noqa: E731
-    sampling._graphs.capture(SimpleNamespace(capture=capture), 8)
+    sampling._graphs.capture(SimpleNamespace(new_set=Imitations), 8)
 
 
 def test_two_ranks_keep_the_sampling_graphs(cpu_llm, shared_llm, random_prompts):

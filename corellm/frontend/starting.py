@@ -18,10 +18,12 @@ from corellm.frontend.setup import ModelSetup, load_setup
 @rare_collections()
 def start_for_one_thread(args: EngineArgs) -> tuple[ModelSetup, Engine]:
     """For `LLM`, which polls the engine itself."""
+    args = copy.copy(args)
+    args.capture_at_start = bool(args.capture_at_start)  # A script meets only some sizes of step.
     if args.data_parallel_size > 1:
         return _start_children(args)
     if args.distributed_executor_backend == "external_launcher" and args._num_ranks == 1:
-        args = copy.copy(args)  # Each of the launcher's processes gets an engine of its own.
+        # Each of the launcher's processes gets an engine of its own.
         args.distributed_executor_backend = "mp"
         args.device = str(Job.read(None).device(args.device))
     setup = load_setup(args)

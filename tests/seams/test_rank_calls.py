@@ -149,7 +149,7 @@ def test_every_rank_destroys_its_graphs_and_then_leaves_the_group(cpu_llm, tmp_p
         owner = next(
             o for o in gc.get_objects() if type(o) is Rank and vars(o).get("worker") is worker
         )
-        owner.graphs._all.append(Noting())
+        owner.graphs._sets.append({"any shape": Noting()})
 
     llm = cpu_llm(tensor_parallel_size=2)
     llm.collective_rpc(watch)

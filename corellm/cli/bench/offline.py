@@ -22,7 +22,8 @@ _Prepared = tuple[list[Any], Any]
 def measure(plan: Plan, dataset: Dataset, args: EngineArgs) -> Measurement:
     from corellm.llm import LLM
 
-    with LLM(**vars(args)) as llm:
+    # Otherwise the timed requests would wait for kernels to compile.
+    with LLM(**vars(args) | {"capture_at_start": args.capture_at_start is not False}) as llm:
         runner = _Runner(llm, plan)
         plan.check_task(runner.task)
         model = Model(runner.task, llm.frontend.limits.vocab_size, runner.count_tokens)

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import torch
 
+from corellm._interpreter import no_collections
+
 K = TypeVar("K")
 
 MAX_GRAPH_TOKENS = 4096  # past this, padding would cost more than launches do
@@ -34,35 +36,42 @@ def padded_size(sizes: list[int], tokens: int) -> int | None:
     return sizes[index]
 
 
-class Graphs:
-    """All the CUDA graphs of one rank."""
+class GraphSet(dict[K, torch.cuda.CUDAGraph]):
+    """Graphs that share their memory, so each must copy its results to buffers outside it."""
 
     def __init__(self) -> None:
-        self._all: list[torch.cuda.CUDAGraph] = []
+        self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-    def capture(self, work: Mapping[K, Callable[[], object]]) -> dict[K, torch.cuda.CUDAGraph]:
-        """Record each function, in order. Its kernels must be compiled already.
-
-        These graphs share their memory, so each must copy its results to buffers outside it.
-        """
-        graphs = {key: torch.cuda.CUDAGraph() for key in work}
-        self._all += graphs.values()
-        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    def capture(self, work: Mapping[K, Callable[[], object]]) -> None:
+        """Record each function, in order. Its kernels must be compiled already."""
         torch.cuda.synchronize()
         # torch keeps a cuBLAS workspace for each stream, for good. One made during a capture would
         # keep these graphs' memory alive, and a later engine's graphs would write to it.
         torch._C._cuda_clearCublasWorkspaces()
-        for key, graph in graphs.items():
-            with torch.cuda.stream(stream):
+        for key, function in work.items():
+            self[key] = graph = torch.cuda.CUDAGraph()
+            # A collection could close another engine, and its wait would spoil the capture.
+            with torch.cuda.stream(self._stream), no_collections():
                 # Other threads, and their engines, may go on using the device meanwhile.
-                graph.capture_begin(memory, capture_error_mode="thread_local")
+                graph.capture_begin(self._memory, capture_error_mode="thread_local")
                 try:
-                    work[key]()
+                    function()
                 finally:
                     graph.capture_end()
         torch._C._cuda_clearCublasWorkspaces()
-        return graphs
+
+
+class Graphs:
+    """All the CUDA graphs of one rank."""
+
+    def __init__(self) -> None:
+        self._sets: list[GraphSet] = []
+
+    def new_set(self) -> GraphSet:
+        self._sets.append(GraphSet())
+        return self._sets[-1]
 
     def destroy(self) -> None:
-        while self._all:
-            self._all.pop().reset()
+        for graphs in reversed(self._sets):
+            while graphs:
+                graphs.popitem()[1].reset()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from corellm.core.execution.cache_pool import CachePool
-from corellm.core.execution.graphs import Graphs, graph_sizes, padded_size, with_full_size
+from corellm.core.execution.graphs import Graphs, GraphSet, graph_sizes, padded_size, with_full_size
 from corellm.core.execution.inputs import NO_ROWS, PassShape, Rows, StepInputs, scatter_inputs
 from corellm.core.execution.slots import Slots
 from corellm.core.settings import Settings
@@ -56,7 +56,7 @@ class ModelRunner:
             False: graph_sizes(settings.max_sampled_rows, 1),
             True: with_full_size(graph_sizes(budget, 32, per_doubling=8), budget),
         }
-        self._graphs: dict[PassShape, torch.cuda.CUDAGraph] = {}
+        self._graphs: GraphSet[PassShape] | None = None
         self.was_graph = False  # whether the latest pass was a graph's
         self._input_buffers: dict[str, Tensor] = {}  # the named inputs that mixed graphs read
 
@@ -98,14 +98,16 @@ class ModelRunner:
         named = scatter_inputs(inputs, rows.counts, size or tokens) if inputs else {}
         is_captured = on in self.variants and named.keys() <= self._input_buffers.keys()
         self.was_graph = bool(size and is_captured)
-        if not (size and is_captured):
+        if not (self._graphs and size and is_captured):
             shape, device = PassShape(tokens, mixed, on), self._settings.device
             packed = upload(self._inputs.pack(shape, rows, tiles), device)
             named = {name: upload(values[:tokens], device) for name, values in named.items()}
             for name, values in encoded.items():  # Each has zeros for the other's tokens.
                 named[name] = named[name] + values if name in named else values
             return self._run(shape, packed, named, rows.counts, [len(kind) for kind in tiles])
-        shape = PassShape(size, mixed, on)
+        if (shape := PassShape(size, mixed, on)) not in self._graphs:
+            self.rehearse(size, mixed)
+            self._graphs.capture({shape: partial(self._run_into_buffers, shape)})
         packed = pinned(torch.from_numpy(self._inputs.pack(shape, rows, tiles)))
         self._packed[: len(packed)].copy_(packed, non_blocking=True)
         for name, buffer in self._input_buffers.items() if mixed else ():
@@ -188,21 +190,25 @@ class ModelRunner:
 
     def compile_and_capture(self, graphs: Graphs) -> None:
         """Compile the kernels for steps of every size and kind, and capture the graphs."""
-        kinds = [(size, mixed) for mixed, sizes in self._sizes.items() for size in sizes]
-        for size, mixed in kinds:  # Extensions and libraries may choose their kernels by size.
+        # The largest come first, so that the others fit in their memory.
+        every = sorted([(n, mixed) for mixed, sizes in self._sizes.items() for n in sizes])[::-1]
+        # `forward` captures what is missing, but an extension expects no capture among its steps.
+        kinds = every if self._settings.warms_up or self._extensions else every[:1]
+        for size, mixed in kinds[::-1]:  # Libraries may choose their kernels by size.
             sample = self.rehearse(size, mixed)
         if not self._settings.graphs:
             return
-        # The largest come first, so that the others fit in their memory.
-        shapes = [PassShape(*kind, on) for kind in sorted(kinds)[::-1] for on in self.variants]
 
         def buffer(like: Tensor) -> Tensor:
-            return like.new_zeros(shapes[0].size, *like.shape[1:])
+            return like.new_zeros(every[0][0], *like.shape[1:])
 
-        self._packed = sample.slots.new_zeros(max(len(self._padding(shape)) for shape in shapes))
+        longest = max(len(self._padding(PassShape(*kind, self._all_off))) for kind in every)
+        self._packed = sample.slots.new_zeros(longest)
         outputs = {name: buffer(values) for name, values in sample.outputs.items()}
         self._result = Forward(buffer(sample.hidden), self._packed, buffer(sample.slots), outputs)
-        self._graphs = graphs.capture({s: partial(self._run_into_buffers, s) for s in shapes})
+        self._graphs = graphs.new_set()
+        shapes = [PassShape(*kind, on) for kind in kinds for on in self.variants]
+        self._graphs.capture({shape: partial(self._run_into_buffers, shape) for shape in shapes})
 
     def compile_head(self) -> None:
         """The most rows come first, so that torch can cut every later size from their memory."""

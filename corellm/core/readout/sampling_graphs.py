@@ -38,7 +38,8 @@ class SamplingGraphs:
         work = {kind: partial(self._sample, *kind) for kind in kinds}
         for compile_kernels in work.values():
             compile_kernels()
-        self._graphs = graphs.capture(work)
+        self._graphs = graphs.new_set()
+        self._graphs.capture(work)
 
     def _sample(self, size: int, extensions: tuple[bool, ...], needs: Needs) -> None:
         self._runner.extensions_on, rows = extensions, self._runner.replayed(size)

@@ -26,6 +26,9 @@ DRAFTS, KNOWN = 3, 258
 # Among so few tokens, a random head is often right.
 FEW = {"temperature": 0, "max_tokens": 14, "logprobs": 1, "ignore_eos": True}
 GPU = {"device": "cuda", "gpu_memory_utilization": 0.05}
+DEVICES = pytest.mark.parametrize(
+    "device", [{}, pytest.param(GPU, marks=pytest.mark.gpu)], ids=["cpu", "graphs"]
+)
 TIGHT = {"block_size": 4, "max_num_batched_tokens": 16, "max_model_len": 64}
 SPARSE = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LINEAR = {
@@ -245,27 +248,30 @@ def check(llm, head, proposed, prompts, **params):
     return results
 
 
+@DEVICES
 @pytest.mark.parametrize(("third", "speculators"), [(False, False), (False, True), (True, True)])
-def test_each_published_layout(target, tmp_path, proposed, third, speculators):
+def test_each_published_layout(target, tmp_path, proposed, third, speculators, device):
     torch.manual_seed(0)
     head = randomized(PlainEagle(target[1], third, speculators))
-    with engine(target[0], head.save(tmp_path)) as llm:
+    with engine(target[0], head.save(tmp_path), **device) as llm:
         check(llm, head, proposed, [tokens(21, 0)])
 
 
+@DEVICES
 @pytest.mark.parametrize(("stored", "read"), [([1, 2, 5], [2, 3, 6]), ([4, 5, 6], [4, 5, 6])])
-def test_both_ways_to_name_layers_in_eagle_config(target, tmp_path, proposed, stored, read):
+def test_both_ways_to_name_layers_in_eagle_config(target, tmp_path, proposed, stored, read, device):
     torch.manual_seed(0)
     head = randomized(PlainEagle(target[1], third=True, speculators=False))
     head.taps, head.config.eagle_config = read, {"eagle_aux_hidden_state_layer_ids": stored}
-    with engine(target[0], head.save(tmp_path)) as llm:
+    with engine(target[0], head.save(tmp_path), **device) as llm:
         check(llm, head, proposed, [tokens(21, 0)])
 
 
-def test_further_norms_and_a_window(target, tmp_path, proposed):
+@DEVICES
+def test_further_norms_and_a_window(target, tmp_path, proposed, device):
     torch.manual_seed(0)
     head = randomized(NewerEagle(target[1]))
-    with engine(target[0], head.save(tmp_path)) as llm:
+    with engine(target[0], head.save(tmp_path), **device) as llm:
         check(llm, head, proposed, [tokens(21, 0), tokens(9, 1)])
 
 
@@ -292,14 +298,15 @@ def test_chunks_preemption_and_prefix_hits(target, eagle3, proposed, mode):
         assert hits == [0, 4, 12]
 
 
+@DEVICES
 def test_a_request_with_shifted_positions_leaves_a_prefix_that_others_can_use(
-    target, tmp_path, proposed, monkeypatch
+    target, tmp_path, proposed, monkeypatch, device
 ):
     """An image shifts them, for a head whose rotary embedding has axes, as Qwen3.5's has."""
     torch.manual_seed(0)
     head, shared = randomized(PlainEagle(target[1], third=False, speculators=False)), tokens(21, 0)
     head.config.rope_parameters["mrope_section"] = [4, 6, 6]
-    with engine(target[0], head.save(tmp_path)) as llm:
+    with engine(target[0], head.save(tmp_path), **device) as llm:
         with monkeypatch.context() as patch:
             patch.setattr(input_processor, "Expanded", partial(Expanded, position_shift=-9))
             llm.generate([[*shared, 1]], SamplingParams(max_tokens=1))
@@ -307,21 +314,23 @@ def test_a_request_with_shifted_positions_leaves_a_prefix_that_others_can_use(
         assert check(llm, head, proposed, [[*shared, 2]])[0].num_cached_tokens == 20
 
 
-def test_drafting_resumes_as_good_as_it_was(target, eagle3, proposed, monkeypatch):
+@DEVICES
+def test_drafting_resumes_as_good_as_it_was(target, eagle3, proposed, monkeypatch, device):
     counts = iter([0] * 6 + [3, 0, 0, 1] + [2] * 99)
     monkeypatch.setattr(PacedProposer, "plan", lambda self, requests: next(counts))
-    with engine(target[0], eagle3[1]) as llm:
+    with engine(target[0], eagle3[1], **device) as llm:
         check(llm, eagle3[0], proposed, [tokens(30, 0), tokens(5, 1)])
 
 
+@DEVICES
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_checkpoints_own_layer(tmp_path, proposed, family):
+def test_a_checkpoints_own_layer(tmp_path, proposed, family, device):
     folder = tiny_checkpoint(tmp_path, family, **FAMILIES[family])
     with pytest.raises(ModelLoadError, match="saved without its MTP layer"):
         engine(folder, {"method": "qwen3_next_mtp"})
     torch.manual_seed(0)
     head = randomized(PlainMtp(reference_model(folder)))
-    with engine(folder, head.save(folder), async_scheduling=True) as llm:
+    with engine(folder, head.save(folder), async_scheduling=True, **device) as llm:
         results = check(llm, head, proposed, [tokens(21, 0)] * 2, max_tokens=14)
     assert results[1].num_cached_tokens >= 12
 
