@@ -171,6 +171,24 @@ def test_a_decimal_factor_is_exact(speaker):
     assert speaker.wants("0.07", json={"type": "number", "multipleOf": 0.01}).parsed == 0.07
 
 
+@pytest.mark.parametrize(
+    ("bounds", "allowed"),
+    [
+        ({"minimum": 0.07, "maximum": 0.07}, ["0.07"]),
+        ({"minimum": 0.28, "maximum": 0.29}, ["0.28", "0.29"]),
+        ({"exclusiveMinimum": -0.29, "exclusiveMaximum": -0.27}, ["-0.28"]),
+    ],
+)
+def test_a_narrow_range_keeps_its_multiples(masks, speaker, bounds, allowed):
+    schema = {"type": "number", "multipleOf": 0.01} | bounds
+    texts = [str(count / 200) for count in range(-70, 70)]
+    assert [*filter(masks(json=schema, strict=True).allow, texts)] == allowed
+    closed = speaker.favours({"0": 9}, {"max_tokens": 5}, json=schema, close_on_length=True)
+    assert str(closed.parsed) in allowed
+    with pytest.raises(ValueError, match="unsatisfiable"):
+        masks(json=schema | {"multipleOf": 0.3})
+
+
 def test_references_may_recurse_and_use_ids_and_anchors(masks, record):
     schema = record(name={"$ref": "#name"}, kids={"type": "array", "items": {"$ref": "tree.json"}})
     schema |= {"$id": "https://example.com/tree.json", "$defs": {"n": STRING | {"$anchor": "name"}}}

@@ -5,10 +5,13 @@ has written 0.50 would have to go on to another value, such as 0.501. This happe
 
 - a fraction that ends in a zero, next to an exclusive bound that is whole, or just below zero;
 - the first digits of the outer bound, such as 99.9 under a maximum of 99.99.
+
+It also divides bounds by `multipleOf` in binary, and so may find no multiple in a narrow range.
 """
 
 import math
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 _TINY = 1e-15
@@ -21,6 +24,10 @@ def respell(number: dict[str, Any]) -> list[Any]:
     high = min(number.get(key, math.inf) for key in _HIGH)
     if (low, high) == (-math.inf, math.inf):
         return []
+    if multiples := _few_multiples(number, low, high):
+        for key in (*_LOW, *_HIGH, "multipleOf"):
+            number.pop(key, None)
+        return [{"anyOf": [*map(_only, multiples)]}]
     for bound, (inclusive, exclusive), sign in ((low, _LOW, 1), (high, _HIGH, -1)):
         is_inner = number.get(exclusive) == bound and 0 <= sign * bound < 1e5
         if is_inner and bound == int(bound) and high - low > 0.01:
@@ -30,7 +37,23 @@ def respell(number: dict[str, Any]) -> list[Any]:
     if not starts and not low < 0 <= high:
         return []
     halves = [{"minimum": 0}, {"maximum": -_TINY}]
-    return [{"anyOf": [*halves, *[{"minimum": start, "maximum": start} for start in starts]]}]
+    return [{"anyOf": [*halves, *map(_only, starts)]}]
+
+
+def _only(value: float) -> dict[str, float]:
+    return {"minimum": value, "maximum": value}
+
+
+def _few_multiples(number: dict[str, Any], low: float, high: float) -> list[float]:
+    """All multiples of a fraction in the range, if rounding at its two ends could lose them all."""
+    factor = Fraction(str(number.get("multipleOf", 1)))
+    if factor.denominator == 1 or math.isinf(high - low):
+        return []
+    least, most = (Fraction(str(bound)) / factor for bound in (low, high))
+    first = math.floor(least) + 1 if number.get(_LOW[1]) == low else math.ceil(least)
+    last = math.ceil(most) - 1 if number.get(_HIGH[1]) == high else math.floor(most)
+    exact = [count * factor for count in range(first, last + 1)] if last - first < 2 else []
+    return [float(one) for one in exact if Fraction(str(float(one))) == one]
 
 
 def _starts(bound: float) -> list[float]:
