@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from corellm_guided import _pace
@@ -18,6 +18,7 @@ from corellm_guided._backends.specials import with_specials
 from corellm_guided._closing.shapes import Shapes
 from corellm_guided._constraint import Constraint
 from corellm_guided._lead_in import first_mask
+from corellm_guided._native.watchdog import threads
 from corellm_guided._options import advice
 from corellm_guided._sources import is_ebnf, parse
 from corellm_guided._tags.reading import Tags
@@ -169,10 +170,7 @@ class Compiler:
             allowance = self._allowance(constraint.kind, dropped)
             attempt = self._cache[constraint] = _Attempt(allowance, waiters=1, dropped=dropped)
             self._cache.move_to_end(constraint)
-        name = "corellm-guided-compile"
-        threading.Thread(
-            target=self._run, args=(constraint, attempt), name=name, daemon=True
-        ).start()
+        threads.submit(partial(self._run, constraint, attempt))
         return attempt
 
     def _allowance(self, kind: str, dropped: threading.Event) -> Allowance:

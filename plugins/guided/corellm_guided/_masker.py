@@ -97,19 +97,22 @@ class Masker:
 
     def _catch_up(self, rows: Sequence[Rows], on_loop: bool) -> Sequence[Rows]:
         """Give each guide the tokens that were committed since its last step."""
-        usual: dict[Backend, list[Rows]] = defaultdict(list)  # one more token of the answer
-        lost, answer = [], Phase.ANSWER
+        # By backend, the rows with one more token of the answer, and their jobs.
+        usual: dict[Backend, tuple[list[Rows], list[tuple[Matcher, int]]]] = {}
+        lost, answer, backend = [], Phase.ANSWER, None
         for one in rows:
             guide: Guide = one.state
             tokens = one.request.token_ids
             seen = guide.seen
             guide.seen = count = len(tokens)
             if seen + 1 == count and guide.phase is answer and tokens[seen] not in guide.ends:
-                usual[guide.backend].append(one)
+                if guide.backend is not backend:
+                    batch, jobs = usual.setdefault(backend := guide.backend, ([], []))
+                batch.append(one)
+                jobs.append((guide.matcher, tokens[seen]))
             elif seen < count and not all(map(guide.take, tokens[seen:])):
                 lost.append(one)
-        for backend, batch in usual.items():
-            jobs = [(one.state.matcher, one.request.token_ids[-1]) for one in batch]
+        for backend, (batch, jobs) in usual.items():
             started = _pace.now()
             accepted = backend.accept_each(jobs)
             if on_loop:

@@ -25,7 +25,14 @@ def given_in(params: SamplingParams) -> Any:
 class Reading:
     def __init__(self, given: Any, defaults: Defaults) -> None:
         self.settings, self._defaults = _params.read(given), defaults
-        self.constraint = constraint_of(self.settings, defaults)
+        self._constraint: Constraint | None = None
+
+    @property
+    def constraint(self) -> Constraint:
+        """An answer that was cut off ends without it. `cached_property` would hold up threads."""
+        if self._constraint is None:
+            self._constraint = constraint_of(self.settings, self._defaults)
+        return self._constraint
 
     @cached_property
     def starts_text(self) -> bool | None:

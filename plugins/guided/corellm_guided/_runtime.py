@@ -1,7 +1,7 @@
 """Starts and finishes guided requests, for one engine."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 
 from corellm.metrics import Counter, Gauge, Metric
@@ -49,6 +49,8 @@ class Runtime:
         self.foresight = Foresight(tokenizer, self._vocabulary)
         is_named = defaults.reasoning_parser not in ("auto", "none")
         self._thinkings = lru_cache(32)(partial(Thinking, tokenizer, self._vocabulary, is_named))
+        # Requests then share one set, which a step compares by its identity.
+        self._ends = lru_cache(32)(partial(_ends, self._vocabulary, self._eos))
         self._adds_first_space = context.adds_first_space
         warm_up(engine.device)
 
@@ -116,13 +118,6 @@ class Runtime:
         too_slow = f"{task} took over {seconds} s. {advice(option)}."
         return Allowance(task, seconds, too_slow, lambda: self._is_stopped() or is_abandoned())
 
-    def _ends(self, stop_token_ids: frozenset[int]) -> frozenset[int]:
-        """With `ignore_eos` and no stop token, end tokens pad the answer up to `max_tokens`."""
-        for tokens in (stop_token_ids, self._eos):
-            if known := frozenset(token for token in tokens if token < self._vocabulary.end):
-                return known
-        raise ValueError("Guided decoding needs an end token, and has none. Set stop_token_ids.")
-
     def _allow_thought(
         self, guide: Guide, thinking: Thinking, request: RequestView, reading: Reading
     ) -> None:
@@ -182,7 +177,7 @@ class Runtime:
         ends = self._ends(
             frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos)
         )
-        end = next((at for at, token in enumerate(tokens) if token in ends), len(tokens))
+        end = min(map(tokens.index, ends.intersection(tokens)), default=len(tokens))
         data = thinking.answer(phase, tokens[:end])
 
         def has_left() -> bool:
@@ -233,6 +228,14 @@ class Runtime:
         for name, count in self._compiler.counts.items():
             yield Counter(f"corellm:guided_cache_{name}", count)
         yield Gauge("corellm:guided_cache_entries", len(self._compiler))
+
+
+def _ends(vocabulary: Vocabulary, eos: Iterable[int], stops: frozenset[int]) -> frozenset[int]:
+    """With `ignore_eos` and no stop token, end tokens pad the answer up to `max_tokens`."""
+    for tokens in (stops, eos):
+        if known := frozenset(token for token in tokens if token < vocabulary.end):
+            return known
+    raise ValueError("Guided decoding needs an end token, and has none. Set stop_token_ids.")
 
 
 def _before_stop(text: str, earlier: int, stop: str, params: SamplingParams) -> str:

@@ -45,7 +45,7 @@ class JsonRules:
     """The rules of any number of schemas in one grammar."""
 
     def __init__(self, whitespace: tree.Tree) -> None:
-        self._whitespace = whitespace
+        self._whitespace, self._spaces = whitespace, tree.spell(whitespace)
         self.lines: list[str] = []
         self._names: dict[Any, str] = {}
         self._spelt: dict[int, tuple[tree.Tree, str]] = {}  # by the id of the tree that it holds
@@ -95,8 +95,8 @@ class JsonRules:
     def _mark(self, form: str) -> str:
         """Punctuation. Each space in `form` stands for the whitespace that it takes in there."""
         if form not in self._names:
-            parts = [self._whitespace if char == " " else tree.literal(char) for char in form]
-            self._names[form] = self._named("MARK", terminal(tree.seq(*parts)))
+            parts = [self._spaces if char == " " else tree.spell_literal(char) for char in form]
+            self._names[form] = self._named("MARK", f"/{''.join(parts)}/")
         return self._names[form]
 
     def _branch(self, branch: Branch) -> str:

@@ -5,12 +5,14 @@ gigabytes for a run of optional parts in a regex, or for several `multipleOf` on
 but small grammars without a client's regex or factor first run in the sandbox.
 """
 
+from functools import lru_cache
+
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from corellm_guided._native.sandbox import JobError, Sandbox
 
-_LARGE_TEXT, _MANY_RULES = 256 * 2**10, 1000
+_SHORT_TEXT, _LARGE_TEXT, _MANY_RULES = 500, 256 * 2**10, 1000
 # Sets of tokens that are allowed wholesale where a string has room for them. The default's steps
 # of 10 and 30 characters leave thousands of tokens to be tried one by one in a bounded string.
 _IN_STRING = r'[^"\\\x00-\x1F\x7F]'
@@ -53,6 +55,7 @@ def _convert(_: None, grammar: str) -> str:
 
 
 _plain_sandbox = Sandbox("llguidance", _load_nothing, reuses=True)
+_validate_short = lru_cache(1024)(LLMatcher.validate_grammar)  # Schemas share their scalars.
 
 
 def _is_large(grammar: str) -> bool:
@@ -68,7 +71,8 @@ def is_plain(schema: str) -> bool:
 def validation_error(grammar: str) -> str:
     """What llguidance finds wrong with the grammar of a JSON schema, or "" if nothing."""
     if is_plain(grammar) and not _is_large(grammar):
-        return LLMatcher.validate_grammar(grammar)
+        is_short = len(grammar) <= _SHORT_TEXT
+        return _validate_short(grammar) if is_short else LLMatcher.validate_grammar(grammar)
     try:
         return _plain_sandbox.run(_validate, grammar)
     except JobError as error:

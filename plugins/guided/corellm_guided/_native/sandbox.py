@@ -7,6 +7,7 @@ be stopped then, and only a process can crash without taking the engine along.
 import atexit
 import os
 import pickle
+import select
 import socket
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
@@ -24,7 +25,7 @@ from typing import Any, TypeVar
 from corellm_guided._allowance import TICK_SECONDS, LimitError, current, excuse, waiting
 
 MAX_BYTES = 2 * 2**30
-MAX_JOBS, _MAX_IDLE = 8, 4
+MAX_JOBS = 8
 _FAIR_SECONDS = 2.0  # When all places are taken, a job that has run this long gives up its own.
 _START_SECONDS = 120.0  # for loading a library, which is not the constraint's time
 _PROGRAM = Path(__file__).with_name("fork_server.py")
@@ -49,7 +50,7 @@ class Sandbox:
         milliseconds of a fork. That suits jobs that are short and leave nothing behind.
         """
         self._server, self._setup = _servers.setdefault(library, _Server()), pickle.dumps(setup)
-        self._idle: deque[_Process] = deque(maxlen=_MAX_IDLE if reuses else 0)
+        self._idle: deque[_Process] = deque(maxlen=MAX_JOBS if reuses else 0)
 
     def run(self, function: Callable[..., T], *arguments: Any, is_trial: bool = False) -> T:
         """Return `function(setup(), *arguments)`. The job ends with the caller's allowance.
@@ -65,7 +66,7 @@ class Sandbox:
                     process.has_started = True
                 job.started = monotonic()
                 process.connection.send((function, arguments))
-                while not process.connection.poll(TICK_SECONDS):
+                while not _is_readable(TICK_SECONDS, process.connection):
                     job.check()
                 result, error, is_fit = process.connection.recv()
             except (EOFError, OSError):
@@ -99,7 +100,15 @@ class _Process:
     @property
     def is_usable(self) -> bool:
         """It is not if it has died, or if the server has, since nothing could stop it then."""
-        return self._owner == os.getpid() and not wait([self.connection, self._leash], 0)
+        return self._owner == os.getpid() and not _is_readable(0, self.connection, self._leash)
+
+
+def _is_readable(seconds: float, *sources: Connection | socket.socket) -> bool:
+    """Wait for data or a hang-up. `Connection.poll` builds a selector, which is much slower."""
+    poll = select.poll()
+    for source in sources:
+        poll.register(source, select.POLLIN)
+    return bool(poll.poll(1000 * seconds))
 
 
 def _hang_up(ours: socket.socket, leash: socket.socket, owner: int) -> None:
@@ -120,7 +129,7 @@ def _start(connection: Connection, setup: bytes) -> None:
     # A vocabulary is larger than a socket's buffer, and a server that is loading does not read.
     threading.Thread(target=send, name="corellm-guided-send", daemon=True).start()
     while True:
-        is_ready = connection.poll(TICK_SECONDS)
+        is_ready = _is_readable(TICK_SECONDS, connection)
         before, last = last, monotonic()
         excuse(last - before)
         _check()

@@ -5,6 +5,7 @@ The late call cannot be interrupted. It runs to its end, and its result is dropp
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -50,7 +51,7 @@ def run_each(calls: Sequence[Call]) -> None:
     waiting = deque(calls)
     while waiting:
         run = _Run(waiting)
-        _threads.submit(run.work)
+        threads.submit(run.work)
         waiting = run.wait(watch)
 
 
@@ -107,6 +108,10 @@ class _Threads:
     """As many as there are jobs. They are daemons, so that a late call does not delay an exit."""
 
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """Start with no threads, as a forked process must."""
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._idle = threading.Semaphore(0)
 
@@ -129,4 +134,5 @@ class _Local(threading.local):
     watch: Watch | None = None
 
 
-_local, _threads = _Local(), _Threads()
+_local, threads = _Local(), _Threads()
+os.register_at_fork(after_in_child=threads.forget)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 
 import jsonschema
@@ -67,7 +68,7 @@ class Schema:
     def __init__(self, given: Any, path: str = "#") -> None:
         self.path = path
         standard = _standard_of(given)
-        dialect = validation.dialect_for(standard)
+        self._dialect = validation.dialect_for(standard)
         reader = _Reader(given, standard, path)
         self.root: Node = reader.root
         self.defs: dict[str, Node] = reader.defs
@@ -78,8 +79,15 @@ class Schema:
         _refuse_loops(self)
         if isinstance(given, dict):  # or a $ref to the root would switch to the standard class
             given = {key: value for key, value in given.items() if key != "$schema"}
-        self._validator = validation.validator(dialect, given)
-        self._for_nodes = validation.validator(validation.dialect_for(None), {"$defs": self.defs})
+        self._given = given
+
+    @cached_property
+    def _validator(self) -> Any:
+        return validation.validator(self._dialect, self._given)
+
+    @cached_property
+    def _for_nodes(self) -> Any:
+        return validation.validator(validation.dialect_for(None), {"$defs": self.defs})
 
     def follow(self, reference: str) -> Node:
         return self.defs[reference.removeprefix("#/$defs/")]
