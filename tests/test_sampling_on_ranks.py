@@ -39,14 +39,28 @@ def imitate_graphs(worker):
     sampling._graphs.capture(SimpleNamespace(new_set=Imitations), 8)
 
 
-def test_two_ranks_keep_the_sampling_graphs(cpu_llm, shared_llm, random_prompts):
+def check_imitated_graphs(llm, plain, prompts):
     options = [{"logit_bias": {65: 2}}, {"logprobs": 2, "presence_penalty": 1}, {"logprobs": 3}]
     options += [{"repetition_penalty": 1.5}, {"top_k": 5, "min_p": 0.1}]
     params = [
         SamplingParams(seed=number, max_tokens=4 * number, ignore_eos=True, **each)
         for number, each in enumerate(options, 1)
     ]
-    prompts = random_prompts(3, 4, 5, 6, 7)
+    llm.collective_rpc(imitate_graphs)
+    found, expected = (engine.generate(prompts, params) for engine in (llm, plain))
+    assert [result["token_ids"] for result in found] == [r["token_ids"] for r in expected]
+    ranked = [[list(step) for step in r[2].outputs[0].logprobs] for r in (found, expected)]
+    assert ranked[0] == ranked[1]
+    return llm.collective_rpc(lambda worker: [needs.name for *_, needs in worker.replays])
+
+
+def test_a_step_that_captures_its_graph_samples_once(cpu_llm, shared_llm, random_prompts):
+    """Four rows, two and one each have a step that finds no graph."""
+    replays = check_imitated_graphs(cpu_llm(), shared_llm, random_prompts(3, 4, 5, 6, 7))
+    assert replays == [["EXTRAS"] * 6 + ["DRAW"] * 3]
+
+
+def test_two_ranks_keep_the_sampling_graphs(cpu_llm, shared_llm, random_prompts):
     llm = cpu_llm(tensor_parallel_size=2)
 
     def widths(worker):
@@ -56,10 +70,5 @@ def test_two_ranks_keep_the_sampling_graphs(cpu_llm, shared_llm, random_prompts)
         ]
 
     assert llm.collective_rpc(widths) == [(272, 272), (136, 272)]
-    llm.collective_rpc(imitate_graphs)
-    found, expected = (engine.generate(prompts, params) for engine in (llm, shared_llm))
-    assert [result["token_ids"] for result in found] == [r["token_ids"] for r in expected]
-    ranked = [[list(step) for step in r[2].outputs[0].logprobs] for r in (found, expected)]
-    assert ranked[0] == ranked[1]
-    first, second = llm.collective_rpc(lambda worker: [needs.name for *_, needs in worker.replays])
+    first, second = check_imitated_graphs(llm, shared_llm, random_prompts(3, 4, 5, 6, 7))
     assert first == second == ["EXTRAS"] * 8 + ["DRAW"] * 4

@@ -2,6 +2,9 @@
 
 import copy
 import sys
+from contextlib import nullcontext
+
+import torch
 
 from corellm._interpreter import rare_collections
 from corellm.cluster.external import Job, is_follower, serve_and_exit_if_follower
@@ -13,20 +16,25 @@ from corellm.frontend.engines.lockstep import FollowerEngine, LeaderEngine
 from corellm.frontend.engines.threaded import ThreadedEngine
 from corellm.frontend.replicas.engine import ReplicatedEngine
 from corellm.frontend.setup import ModelSetup, load_setup
+from corellm.kernels import gpu
 
 
 @rare_collections()
 def start_for_one_thread(args: EngineArgs) -> tuple[ModelSetup, Engine]:
     """For `LLM`, which polls the engine itself."""
     args = copy.copy(args)
-    args.capture_at_start = bool(args.capture_at_start)  # A script meets only some sizes of step.
+    if args.capture_at_start is None:
+        # A script meets only some sizes of step. A trainer's threads could spoil a later capture.
+        args.capture_at_start = args.enable_sleep_mode
     if args.data_parallel_size > 1:
         return _start_children(args)
     if args.distributed_executor_backend == "external_launcher" and args._num_ranks == 1:
         # Each of the launcher's processes gets an engine of its own.
         args.distributed_executor_backend = "mp"
         args.device = str(Job.read(None).device(args.device))
-    setup = load_setup(args)
+    is_on_one_gpu = args._num_ranks == 1 and args.device != "cpu" and torch.cuda.is_available()
+    with gpu.preparing_triton() if is_on_one_gpu else nullcontext():
+        setup = load_setup(args)
     if args.distributed_executor_backend != "external_launcher":
         return setup, InProcessEngine(setup)
     return setup, FollowerEngine(args) if is_follower(args) else LeaderEngine(setup)

@@ -1,5 +1,8 @@
 """What the kernels need to know of the GPU that they run on."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -24,3 +27,13 @@ def describe(device: torch.device) -> Gpu:
         return Gpu(4, 0, is_interpreter=True)
     about = torch.cuda.get_device_properties(device)
     return Gpu(about.multi_processor_count, about.major if torch.version.hip is None else 0)
+
+
+@contextmanager
+def preparing_triton() -> Iterator[None]:
+    """Triton hashes its own files for half a second before its first kernel. Do that meanwhile."""
+    from triton.runtime.cache import triton_key
+
+    with ThreadPoolExecutor(1, "corellm-triton") as pool:
+        pool.submit(triton_key)
+        yield

@@ -34,7 +34,8 @@ class SamplingGraphs:
         # These include the forward graphs' sizes, so the padding that they read is always fresh.
         self._sizes = sorted({*graph_sizes(most, 1), *range(64, most, 16)})
         self._runner.fill_with_padding(most)
-        kinds = product(self._sizes[::-1], self._runner.variants, [Needs.EXTRAS, Needs.DRAW])
+        sizes = self._sizes[::-1] if self._runner.warms_up else self._sizes[-1:]
+        kinds = product(sizes, self._runner.variants, [Needs.EXTRAS, Needs.DRAW])
         work = {kind: partial(self._sample, *kind) for kind in kinds}
         for compile_kernels in work.values():
             compile_kernels()
@@ -63,5 +64,9 @@ class SamplingGraphs:
         """Sample from the latest forward pass. The next call overwrites the results."""
         rows = len(step.slots)
         size = padded_size(self._sizes, rows) or 0
-        self._graphs[size, self._runner.extensions_on, step.needs].replay()
+        if (kind := (size, self._runner.extensions_on, step.needs)) in self._graphs:
+            self._graphs[kind].replay()
+        else:  # A capture runs nothing, so this step samples once.
+            self._sample(*kind)
+            self._graphs.capture({kind: partial(self._sample, *kind)})
         return [each[:rows] for each in self._results[: None if step.needs else 1]]
