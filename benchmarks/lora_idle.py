@@ -15,7 +15,8 @@ from corellm import LLM
 
 model = sys.argv[1]
 engines = [
-    LLM(model, gpu_memory_utilization=0.45, **engine_settings([n])) for n in ("short", "lora")
+    LLM(model, gpu_memory_utilization=0.45, capture_at_start=True, **engine_settings([name]))
+    for name in ("short", "lora")
 ]
 seconds: list[list[float]] = [[], []]
 for number in range(5):

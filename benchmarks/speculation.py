@@ -85,7 +85,7 @@ def run(name: str, args: argparse.Namespace) -> dict[str, Any]:
         "draft-useless": (args.model, {"speculative_config": draft}, None),
         "verify-cost": (args.model, {"plugins": [Constant()]}, None),
     }[name]
-    common = {"max_model_len": 1024, "gpu_memory_utilization": 0.45}
+    common = {"max_model_len": 1024, "gpu_memory_utilization": 0.45, "capture_at_start": True}
     seconds: dict[bool, list[float]] = {False: [], True: []}
     with LLM(model, **common) as plain, LLM(model, **common, **options) as drafting:
         for number in range(args.rounds):

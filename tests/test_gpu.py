@@ -191,6 +191,26 @@ def test_graphs_captured_between_steps_equal_those_from_the_start(full_size, ran
     assert memory[0] < memory[1] + 2**27
 
 
+def test_a_capture_that_is_interrupted_leaves_no_graph(tiny, cpu_llm):
+    params = SamplingParams(seed=1, max_tokens=8, ignore_eos=True)
+
+    def interrupt_once(model):
+        def hook(*_):
+            if torch.cuda.is_current_stream_capturing():
+                handle.remove()
+                raise KeyboardInterrupt
+
+        handle = model.model.layers[1].register_forward_pre_hook(hook)
+
+    with LLM(tiny, **SMALL) as llm:
+        llm.apply_model(interrupt_once)
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate("Hello", params)
+        assert tokens_of(llm.generate("Hello", params)) == tokens_of(
+            cpu_llm().generate("Hello", params)
+        )
+
+
 def test_no_request_waits_for_a_compilation(tiny, random_prompts, monkeypatch):
     import triton
 

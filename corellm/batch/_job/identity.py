@@ -22,7 +22,7 @@ _FREE_TO_CHANGE = frozenset(
     speculative_config cpu_offload_gb enable_log_requests disable_log_requests
     load_format enable_prompt_embeds worker_extension_cls scheduling_policy
     max_log_len allowed_local_media_path allowed_media_domains max_media_bytes max_image_pixels
-    media_timeout enable_sleep_mode max_lora_vocab_rows otlp_traces_endpoint
+    media_timeout enable_sleep_mode max_lora_vocab_rows otlp_traces_endpoint capture_at_start
     """.split()  # noqa: SIM905
 ).union(compat.TUNING_OPTIONS)
 # What makes a row fail for its size. A lower number is tighter, except where a prompt is cut to it.

@@ -1,6 +1,5 @@
 """CUDA graphs: which step sizes get one, and their capture."""
 
-import threading
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -8,12 +7,12 @@ from typing import TypeVar
 import torch
 
 from corellm._interpreter import no_collections
+from corellm.core.execution import waits
 
 K = TypeVar("K")
 
 MAX_GRAPH_TOKENS = 4096  # past this, padding would cost more than launches do
 _MAX_FULL_TOKENS = 16384
-_ONE_CAPTURE = threading.Lock()  # CUDA lets no thread wait for the device during a capture.
 
 
 def graph_sizes(most: int, smallest: int, per_doubling: int = 4) -> list[int]:
@@ -47,21 +46,27 @@ class GraphSet(dict[K, torch.cuda.CUDAGraph]):
     def capture(self, work: Mapping[K, Callable[[], object]]) -> None:
         """Record each function, in order. Its kernels must be compiled already."""
         # A collection could close another engine, whose wait for the device would spoil a capture.
-        with _ONE_CAPTURE, no_collections():
-            torch.cuda.synchronize()
+        with waits.not_capturing, no_collections():
+            waits.synchronize()
             # torch keeps a cuBLAS workspace for each stream, for good. One made in a capture would
             # keep these graphs' memory alive, and a later engine's graphs would write to it.
             torch._C._cuda_clearCublasWorkspaces()
-            for key, function in work.items():
-                self[key] = graph = torch.cuda.CUDAGraph()
-                with torch.cuda.stream(self._stream):
-                    # Other threads, and their engines, may go on using the device meanwhile.
-                    graph.capture_begin(self._memory, capture_error_mode="thread_local")
-                    try:
-                        function()
-                    finally:
-                        graph.capture_end()
-            torch._C._cuda_clearCublasWorkspaces()
+            try:
+                for key, function in work.items():
+                    self[key] = self._record(function)  # A graph that Ctrl-C cuts short is dropped.
+            finally:
+                torch._C._cuda_clearCublasWorkspaces()
+
+    def _record(self, function: Callable[[], object]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            # Other threads, and their engines, may go on using the device meanwhile.
+            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            try:
+                function()
+            finally:
+                graph.capture_end()
+        return graph
 
 
 class Graphs:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import psutil
 import torch
 
+from corellm.core.execution import waits
 from corellm.core.scheduling.geometry import CacheGeometry
 from corellm.core.settings import Settings
 from corellm.errors import InsufficientMemoryError
@@ -28,7 +29,7 @@ class MemoryBudget:
         self._settings = settings
         self._on_gpu = settings.device.type == "cuda"
         if self._on_gpu:
-            torch.cuda.empty_cache()
+            waits.empty_cache()
             free, total = torch.cuda.mem_get_info(settings.device)
             allowed = int(total * settings.gpu_memory_utilization)
             self._baseline = torch.cuda.memory_reserved(settings.device)

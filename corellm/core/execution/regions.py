@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from corellm.core.execution import waits
+
 
 class HostRegion:
     def __init__(self, size: int) -> None:
@@ -59,7 +61,7 @@ def _call(name: str, *arguments: Any) -> None:
 
 
 def _free(device: torch.device, address: int, size: int) -> None:
-    torch.cuda.synchronize(device)
+    waits.synchronize(device)
     _driver().cuMemUnmap(ctypes.c_uint64(address), ctypes.c_uint64(size))  # It may be unmapped.
     _call("cuMemAddressFree", address, size)
 
@@ -68,7 +70,7 @@ class CudaRegion:
     """A range of addresses that CUDA's driver has reserved, and that may have memory behind it."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        torch.cuda.synchronize(device)  # This gives the thread a context.
+        waits.synchronize(device)  # This gives the thread a context.
         self._device, place = device, _Location(_ON_DEVICE, device.index)
         self._kind, self._access = _Properties(_PINNED, 0, place), _Access(place, _READ_AND_WRITE)
         unit, address = ctypes.c_uint64(), ctypes.c_uint64()
@@ -97,7 +99,7 @@ class CudaRegion:
         _call("cuMemSetAccess", self._address, self.size, ctypes.byref(self._access), 1)
 
     def release(self) -> None:
-        torch.cuda.synchronize(self._device)
+        waits.synchronize(self._device)
         _call("cuMemUnmap", self._address, self.size)
 
     def restore(self) -> None:

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from corellm.core.execution import waits
 from corellm.core.execution.regions import CudaRegion, HostRegion
 from corellm.layers import Model
 from corellm.layers.context import Allocator
@@ -57,7 +58,7 @@ class SleepingAllocator(Allocator):
                 if storage in lost or isinstance(region, CudaRegion)
             ],
         )
-        torch.cuda.empty_cache()
+        waits.empty_cache()
 
     def _release(self, tag: str, regions: list[tuple[Region, Tensor | None]]) -> None:
         self._released[tag] = regions
@@ -66,7 +67,7 @@ class SleepingAllocator(Allocator):
 
     def wake(self, tag: str, on_any_rank: Callable[[bool], bool]) -> bool:
         """False if a rank's memory does not suffice. Each then gives back what it has taken."""
-        torch.cuda.empty_cache()  # A trainer in this process may hold memory that it has freed.
+        waits.empty_cache()  # A trainer in this process may hold memory that it has freed.
         regions, restored = self._released.get(tag, []), []
         with suppress(torch.OutOfMemoryError):
             for region, _ in regions:

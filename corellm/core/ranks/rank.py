@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from corellm.core.execution import determinism
+from corellm.core.execution import determinism, waits
 from corellm.core.execution.cache_pool import CachePool
 from corellm.core.execution.encodings import Encodings
 from corellm.core.execution.graphs import Graphs
@@ -147,7 +147,7 @@ class Rank:
         if self._boundaries:
             self._boundaries.connect()
         if settings.device.type == "cuda":
-            torch.cuda.empty_cache()
+            waits.empty_cache()
             at_rest = budget.used()
             with budget.fitting("The largest steps"):
                 for runner in self.runners:

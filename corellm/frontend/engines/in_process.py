@@ -13,6 +13,7 @@ import torch
 
 from corellm.cluster import launcher_for
 from corellm.core.engine import EngineCore
+from corellm.core.execution import waits
 from corellm.core.messages import NewRequest, Update
 from corellm.core.ranks.executor import Executor
 from corellm.core.readout.sampling import StepInterrupted
@@ -208,7 +209,7 @@ class InProcessEngine(Engine):
         gc.collect()  # Layers and their hooks refer to one another.
         if self._device.type == "cuda":
             with suppress(RuntimeError), torch.cuda.device(self._device):
-                torch.cuda.empty_cache()
+                waits.empty_cache()
 
 
 def _drop_frames(error: BaseException | None) -> None:

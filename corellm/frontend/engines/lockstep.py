@@ -15,10 +15,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-import torch
-
 from corellm.cluster import external
 from corellm.config import EngineArgs
+from corellm.core.execution import waits
 from corellm.core.messages import NewRequest, Update
 from corellm.core.ranks import follower
 from corellm.core.ranks.processes import hang_up, portable
@@ -69,7 +68,7 @@ class FollowerEngine(Engine):
                 failure = follower.serve(self._connection, placement, keep)
             self._outcomes.put((None, failure or EngineDeadError("Rank 0 has closed the engine.")))
             gc.collect()
-            torch.cuda.empty_cache()
+            waits.empty_cache()
 
         self._thread = threading.Thread(target=serve, name="corellm-rank", daemon=True)
         self._thread.start()

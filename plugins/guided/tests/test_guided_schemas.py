@@ -189,6 +189,12 @@ def test_a_narrow_range_keeps_its_multiples(masks, speaker, bounds, allowed):
         masks(json=schema | {"multipleOf": 0.3})
 
 
+@pytest.mark.parametrize("low", [0, 1])
+def test_a_whole_multiple_may_end_in_a_zero(speaker, low):
+    schema = {"type": "number", "multipleOf": 0.5, "minimum": low, "maximum": low + 0.5}
+    assert speaker.wants(f"{low}.0", json=schema).parsed == low
+
+
 def test_references_may_recurse_and_use_ids_and_anchors(masks, record):
     schema = record(name={"$ref": "#name"}, kids={"type": "array", "items": {"$ref": "tree.json"}})
     schema |= {"$id": "https://example.com/tree.json", "$defs": {"n": STRING | {"$anchor": "name"}}}

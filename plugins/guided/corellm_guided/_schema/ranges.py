@@ -45,14 +45,18 @@ def _only(value: float) -> dict[str, float]:
 
 
 def _few_multiples(number: dict[str, Any], low: float, high: float) -> list[float]:
-    """All multiples of a fraction in the range, if rounding at its two ends could lose them all."""
+    """All multiples of a fraction in the range, if there is just one or rounding loses both.
+
+    A listed value has one spelling, so a model that wrote "1." could be led from 1.0 to 1.5.
+    """
     factor = Fraction(str(number.get("multipleOf", 1)))
     if factor.denominator == 1 or math.isinf(high - low):
         return []
     least, most = (Fraction(str(bound)) / factor for bound in (low, high))
     first = math.floor(least) + 1 if number.get(_LOW[1]) == low else math.ceil(least)
     last = math.ceil(most) - 1 if number.get(_HIGH[1]) == high else math.floor(most)
-    exact = [count * factor for count in range(first, last + 1)] if last - first < 2 else []
+    is_lost = last - first == 1 and math.ceil(low / float(factor)) > high / float(factor)
+    exact = [n * factor for n in range(first, last + 1)] if is_lost or first == last else []
     return [float(one) for one in exact if Fraction(str(float(one))) == one]
 
 
