@@ -72,6 +72,35 @@ def test_abort_ends_the_stream_and_frees_its_blocks(engine):
     assert [output.finish_reason for output in last.outputs] == ["abort", "abort"]
 
 
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_a_request_that_is_cancelled_while_a_thread_submits_it(engine, monkeypatch, is_queued):
+    inner, submit, futures = engine._streams.engine, engine._streams.engine.submit, []
+    reached, cancelled, aborted = threading.Event(), threading.Event(), []
+
+    def slow_submit(*arguments):
+        futures.extend([submit(*arguments)] if is_queued else [])
+        reached.set()
+        cancelled.wait(30)
+        futures.extend([] if is_queued else [submit(*arguments)])
+        return futures[0]
+
+    async def run():
+        task = asyncio.create_task(collect(engine.generate("a", ENDLESS)))
+        await asyncio.to_thread(reached.wait, 30)
+        task.cancel()
+        await asyncio.wait([task])
+        cancelled.set()
+
+    abort = inner.abort
+    monkeypatch.setattr(inner, "submit", slow_submit)
+    monkeypatch.setattr(inner, "abort", lambda ids: (aborted.extend(ids), abort(ids)))
+    asyncio.run(run())  # This also waits for the thread.
+    assert len(set(aborted)) == ENDLESS.n
+    assert not engine._streams.routes
+    futures[0].exception(30)
+    asyncio.run(assert_drains(engine))
+
+
 def test_cancelling_or_leaving_aborts(engine):
     async def run():
         before = metric(engine, "generation_tokens")

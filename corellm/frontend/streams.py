@@ -9,11 +9,11 @@ from itertools import takewhile
 from typing import Any
 
 from corellm.config import EngineArgs
-from corellm.core.messages import Update
+from corellm.core.messages import NewRequest, Update
 from corellm.errors import EngineDeadError
-from corellm.frontend.engines.base import Poller, T
+from corellm.frontend.engines.base import Checkers, Poller, T
 from corellm.frontend.engines.calls import AbandonCheck, Call, CheckOutput
-from corellm.frontend.frontend import Frontend, Opened
+from corellm.frontend.frontend import Frontend
 from corellm.frontend.results import Result
 from corellm.frontend.starting import start_for_threads
 from corellm.sampling_params import RequestOutputKind
@@ -38,47 +38,67 @@ class Generation:
     async def start(
         self,
         request_id: str,
-        prompts: Sequence[Any],
+        prompts: Iterable[Any],
         params: Any,
         keywords: Mapping[str, Any],
         at_once: int | None = None,
         threads: Executor | None = None,
         admit: Callable[[list[Result]], None] = lambda results: None,
+        count: int | None = None,
     ) -> None:
-        """Raise if any prompt is bad, or `admit` raises. Otherwise run them, `at_once` at most."""
+        """Raise if any prompt is bad, or `admit` raises. Otherwise run them, `at_once` at most.
+
+        Given their `count`, `prompts` may be a generator, which then runs on another thread.
+        """
         streams, frontend = self._streams, self._streams.frontend
         streams.check()
-        seeds = [frontend.inputs.next_seed() for _ in prompts]
+        if count is None:
+            count = len(prompts := list(prompts))
+        seeds = [frontend.inputs.next_seed() for _ in range(count)]
+        results, requests = list[Result](), list[NewRequest]()
+        submitted, is_wanted = list[Future[Checkers]](), True
 
-        def open_all() -> Iterator[Opened]:
+        def open_and_submit() -> Iterator[None]:
+            """One trip to a thread does it all. In a burst, each trip waits for all the others."""
+            read = list(takewhile(lambda _: is_wanted, prompts))
+            yield
             open_prompt = frontend.opener(params, keywords)
-            for position, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
+            routes: dict[int, tuple[Generation, int, Result]] = {}
+            for index, (prompt, seed) in enumerate(zip(read, seeds, strict=True)):
                 try:
-                    yield open_prompt(request_id, prompt, seed)
+                    result, own = open_prompt(request_id, prompt, seed)
                 except ValueError as error:
-                    if len(prompts) == 1:
+                    if count == 1:
                         raise
-                    raise ValueError(f"Input {position}: {error}") from None
+                    raise ValueError(f"Input {index}: {error}") from None
+                result.trace_headers = self.trace_headers
+                results.append(result)
+                requests.extend(own)
+                routes |= dict.fromkeys([request.id for request in own], (self, index, result))
+                yield
+            admit(results)
+            streams.routes.update(routes)
+            try:
+                streams.check()
+                submitted.append(streams.engine.submit(requests, at_once))
+            finally:
+                if not is_wanted:  # The task was cancelled too early to see these.
+                    withdraw()
 
-        opened = await off_the_loop(open_all(), threads)  # tokenizing takes a while
-        admit([result for result, _ in opened])
-        requests = [request for _, some in opened for request in some]
-        ids = [request.id for request in requests]
-        for index, (result, some) in enumerate(opened):
-            result.trace_headers = self.trace_headers
-            streams.routes |= dict.fromkeys([request.id for request in some], (self, index, result))
-        submitted = None
-        try:
-            streams.check()
-            submitted = streams.engine.submit(requests, at_once)
-            self._checkers = await streams.result_of(submitted)
-        except BaseException:
-            streams.forget(ids)
-            if submitted is not None:  # if this task was cancelled, they may be queued even so
+        def withdraw() -> None:
+            streams.forget(ids := [request.id for request in requests])
+            for future in submitted:  # If the task was cancelled, they may be queued even so.
                 streams.engine.abort(ids)
-                submitted.add_done_callback(lambda _: streams.engine.abort(ids))
+                future.add_done_callback(lambda _: streams.engine.abort(ids))
+
+        try:
+            await off_the_loop(open_and_submit(), threads)
+            self._checkers = await streams.result_of(submitted[0])
+        except BaseException:
+            is_wanted = False
+            withdraw()
             raise
-        self.results, self._open = [result for result, _ in opened], len(opened)
+        self.results, self._open = results, len(results)
         if self._aborted:
             self.abort()
 

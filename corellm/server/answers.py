@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 from corellm.errors import EngineDeadError
 from corellm.frontend.prompts import Prompt
 from corellm.frontend.results import Result
-from corellm.frontend.streams import Generation, off_the_loop
+from corellm.frontend.streams import Generation
 from corellm.outputs import RequestOutput
 from corellm.plugins.serving import Caller
 from corellm.sampling_params import RequestOutputKind, SamplingParams
@@ -72,11 +72,10 @@ class Answer(Job):
         self._id = f"{self._id_prefix}-{self._body.request_id or request_id(scope)}"
         salt = Caller.of(scope).cache_salt(self._body.cache_salt)
         self._threads = threads = self._service.threads_for(scope)
-        prompts = await off_the_loop(self._read_prompts(salt), threads)
-        await generation.start(
-            self._id, prompts, self._params, self._keywords, self._window, threads, self._admit
-        )
-        self._prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+        request = self._id, self._read_prompts(salt), self._params, self._keywords
+        count = self._sequences // self._choices
+        await generation.start(*request, self._window, threads, self._admit, count)
+        self._prompt_tokens = sum(len(result.prompt.token_ids) for result in generation.results)
         if self._body.stream:
             await self._stream(generation, send)
         else:
