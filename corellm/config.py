@@ -121,7 +121,7 @@ class EngineArgs:
     enable_prompt_embeds: bool = option(False, "Let CUDA graphs cover steps with prompt_embeds.")
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
     capture_at_start: bool | None = option(
-        None, "Capture every CUDA graph before the first request. Only LLM has this off."
+        None, "Capture every CUDA graph before the first request. The default in a server."
     )
     async_scheduling: bool | None = option(
         None, "Schedule a step while the one before it runs. On by default on a GPU."

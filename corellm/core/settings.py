@@ -46,8 +46,8 @@ class Settings(EngineInfo):
     prefix_caching: bool = True
     overlap: bool = False
     graphs: bool = False
-    warms_up: bool = True
-    """Whether every size of step is compiled and captured at the start, or when it first comes."""
+    capture_at_start: bool = True
+    """If False, most sizes of step are compiled and captured only when they first come."""
     max_drafts: int = 0
     gpu_memory_utilization: float = 0.9
     kv_cache_memory_bytes: int | None = None
@@ -135,7 +135,7 @@ def resolve(
         overlap=stages == 1
         and (on_gpu if args.async_scheduling is None else args.async_scheduling),
         graphs=on_gpu and keeps_kv and not (args.enforce_eager or shares_gpu),
-        warms_up=args.capture_at_start is not False or args._num_ranks > 1,
+        capture_at_start=args.capture_at_start is not False or args._num_ranks > 1,
         gpu_memory_utilization=args.gpu_memory_utilization,
         kv_cache_memory_bytes=args.kv_cache_memory_bytes,
         num_blocks_override=args.num_gpu_blocks_override,

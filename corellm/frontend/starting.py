@@ -24,7 +24,8 @@ def start_for_one_thread(args: EngineArgs) -> tuple[ModelSetup, Engine]:
     """For `LLM`, which polls the engine itself."""
     args = copy.copy(args)
     if args.capture_at_start is None:
-        # A script meets only some sizes of step. A trainer's threads could spoil a later capture.
+        # A script needs only some of the graphs, so it starts sooner without the rest. But an
+        # engine that sleeps shares the GPU with a trainer, whose threads could spoil a capture.
         args.capture_at_start = args.enable_sleep_mode
     if args.data_parallel_size > 1:
         return _start_children(args)

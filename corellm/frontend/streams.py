@@ -59,9 +59,14 @@ class Generation:
         submitted, is_wanted = list[Future[Checkers]](), True
 
         def open_and_submit() -> Iterator[None]:
-            """One trip to a thread does it all. In a burst, each trip waits for all the others."""
-            read = list(takewhile(lambda _: is_wanted, prompts))
-            yield
+            """This is one job for a thread, since in a burst each job waits for many others.
+
+            If the request is cancelled, it stops at its next `yield`.
+            """
+            read = []
+            for prompt in prompts:
+                read.append(prompt)
+                yield
             open_prompt = frontend.opener(params, keywords)
             routes: dict[int, tuple[Generation, int, Result]] = {}
             for index, (prompt, seed) in enumerate(zip(read, seeds, strict=True)):

@@ -391,6 +391,7 @@ def test_where_and_how_fast_it_runs_may_change(batch, tiny):
     flags = [
         *("--tensor-parallel-size=2", "--device=cuda", "--gpu-memory-utilization=0.5"),
         *("--kv-cache-memory-bytes=99999", "--max-num-seqs=3", "--no-progress"),
+        "--no-capture-at-start",
     ]
     moved = shutil.copytree(tiny, "moved")
     for spread in ("--data-parallel-size=2", "--distributed-executor-backend=ray"):

@@ -22,7 +22,7 @@ _Prepared = tuple[list[Any], Any]
 def measure(plan: Plan, dataset: Dataset, args: EngineArgs) -> Measurement:
     from corellm.llm import LLM
 
-    # Otherwise the timed requests would wait for kernels to compile.
+    # Graphs are captured first, so that the timed requests do not wait for that.
     with LLM(**vars(args) | {"capture_at_start": args.capture_at_start is not False}) as llm:
         runner = _Runner(llm, plan)
         plan.check_task(runner.task)

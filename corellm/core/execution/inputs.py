@@ -57,8 +57,8 @@ class StepInputs:
         self._settings, self._vocab_size = settings, vocab_size
         self._slots, self._cache = slots, cache
         self._tiler = _common_tiler(model, settings)
-        # An image shifts a request's positions, and the prompt's `rotary_offsets` undo that for the
-        # text before it. A drafter gets no such inputs, so it must not get the shift either.
+        # A plugin may shift a request's positions, and correct those of single prompt tokens with
+        # `rotary_offsets`. A drafter gets no such inputs, so it must not get the shift either.
         self._is_shifted = not is_draft
 
     def tiles(self, rows: Rows) -> Sequence[np.ndarray]:

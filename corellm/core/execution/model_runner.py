@@ -52,7 +52,7 @@ class ModelRunner:
         alone = [tuple(name == one for name in extensions) for one in extensions]
         self.variants = [*dict.fromkeys([self._all_off, *alone, (True,) * len(extensions)])]
         # An extension may count on its graphs being captured before its first step.
-        self.warms_up = settings.warms_up or bool(extensions)
+        self.capture_at_start = settings.capture_at_start or bool(extensions)
         budget = settings.max_num_batched_tokens
         self._sizes = {
             False: graph_sizes(settings.max_sampled_rows, 1),
@@ -194,7 +194,7 @@ class ModelRunner:
         """Compile the kernels for steps of every size and kind, and capture the graphs."""
         # The largest come first, so that the others fit in their memory.
         every = sorted([(n, mixed) for mixed, sizes in self._sizes.items() for n in sizes])[::-1]
-        kinds = every if self.warms_up else every[:1]  # `forward` captures what is missing.
+        kinds = every if self.capture_at_start else every[:1]  # `forward` captures what is missing.
         for size, mixed in kinds[::-1]:  # Libraries may choose their kernels by size.
             sample = self.rehearse(size, mixed)
         if not self._settings.graphs:
@@ -214,7 +214,8 @@ class ModelRunner:
     def compile_head(self) -> None:
         """The most rows come first, so that torch can cut every later size from their memory."""
         padding = self.rehearse(self._settings.max_sampled_rows, mixed=False)
-        for rows in (len(padding.slots), 128, 64, 32, 16, 1)[: None if self.warms_up else 1]:
+        smaller = (128, 64, 32, 16, 1) if self.capture_at_start else ()
+        for rows in (len(padding.slots), *smaller):
             self.logits(padding.hidden[:rows], padding.slots[:rows])
 
     def _run_into_buffers(self, shape: PassShape) -> None:

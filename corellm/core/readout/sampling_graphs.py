@@ -34,7 +34,7 @@ class SamplingGraphs:
         # These include the forward graphs' sizes, so the padding that they read is always fresh.
         self._sizes = sorted({*graph_sizes(most, 1), *range(64, most, 16)})
         self._runner.fill_with_padding(most)
-        sizes = self._sizes[::-1] if self._runner.warms_up else self._sizes[-1:]
+        sizes = self._sizes[::-1] if self._runner.capture_at_start else self._sizes[-1:]
         kinds = product(sizes, self._runner.variants, [Needs.EXTRAS, Needs.DRAW])
         work = {kind: partial(self._sample, *kind) for kind in kinds}
         for compile_kernels in work.values():

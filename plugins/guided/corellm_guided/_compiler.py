@@ -18,7 +18,7 @@ from corellm_guided._backends.specials import with_specials
 from corellm_guided._closing.shapes import Shapes
 from corellm_guided._constraint import Constraint
 from corellm_guided._lead_in import first_mask
-from corellm_guided._native.watchdog import threads
+from corellm_guided._native.threads import threads
 from corellm_guided._options import advice
 from corellm_guided._sources import is_ebnf, parse
 from corellm_guided._tags.reading import Tags

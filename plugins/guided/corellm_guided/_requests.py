@@ -29,7 +29,10 @@ class Reading:
 
     @property
     def constraint(self) -> Constraint:
-        """An answer that was cut off ends without it. `cached_property` would hold up threads."""
+        """This is built on first use, since an answer that was cut off never needs it.
+
+        In Python 3.11, `cached_property` would make all threads take turns at building theirs.
+        """
         if self._constraint is None:
             self._constraint = constraint_of(self.settings, self._defaults)
         return self._constraint

@@ -5,15 +5,13 @@ The late call cannot be interrupted. It runs to its end, and its result is dropp
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from queue import Empty, SimpleQueue
 from time import monotonic, thread_time
 from typing import Any, Self
 
-_IDLE_SECONDS = 1.0
+from corellm_guided._native.threads import threads
 
 
 class Watch:
@@ -104,35 +102,8 @@ class _Run:
         return deque()
 
 
-class _Threads:
-    """As many as there are jobs. They are daemons, so that a late call does not delay an exit."""
-
-    def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        """Start with no threads, as a forked process must."""
-        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._idle = threading.Semaphore(0)
-
-    def submit(self, job: Callable[[], None]) -> None:
-        self._jobs.put(job)
-        if not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._serve, name="corellm-guided-call", daemon=True).start()
-
-    def _serve(self) -> None:
-        while True:
-            try:
-                self._jobs.get(timeout=_IDLE_SECONDS)()
-                self._idle.release()
-            except Empty:
-                if self._idle.acquire(blocking=False):
-                    return
-
-
 class _Local(threading.local):
     watch: Watch | None = None
 
 
-_local, threads = _Local(), _Threads()
-os.register_at_fork(after_in_child=threads.forget)
+_local = _Local()

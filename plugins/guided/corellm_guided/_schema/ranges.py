@@ -47,7 +47,8 @@ def _only(value: float) -> dict[str, float]:
 def _few_multiples(number: dict[str, Any], low: float, high: float) -> list[float]:
     """All multiples of a fraction in the range, if there is just one or rounding loses both.
 
-    A listed value has one spelling, so a model that wrote "1." could be led from 1.0 to 1.5.
+    Other ranges are not listed, since a listed value has only one spelling. With 1 and 1.5 listed,
+    a model that has begun to write 1.0 would be led on to 1.5.
     """
     factor = Fraction(str(number.get("multipleOf", 1)))
     if factor.denominator == 1 or math.isinf(high - low):
