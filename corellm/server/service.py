@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from corellm.async_llm import AsyncLLM
 from corellm.errors import EngineDeadError
+from corellm.frontend.job_line import JobLine
 from corellm.frontend.streams import Generation
 from corellm.plugins.serving import ModelSource
 from corellm.server.errors import ApiError, as_api_error
@@ -39,14 +40,16 @@ class Service:
         self.model_sources: list[ModelSource] = []
         self.started = int(time.time())
         self.sequences = 0
+        self._short_texts = JobLine(None, "corellm-short-texts")
         self._long_texts = ThreadPoolExecutor(1, "corellm-long-texts")
         self.writer = ThreadPoolExecutor(1, "corellm-large-replies")
         """Large replies take turns too, so that one thread at most competes with the loop."""
 
-    def threads_for(self, scope: Scope) -> ThreadPoolExecutor | None:
+    def threads_for(self, scope: Scope) -> Executor:
         """Large bodies take turns to be tokenized: each needs much time and memory."""
         size = int(dict(scope["headers"]).get(b"content-length", _LONG))
-        return None if size + scope.get(STORED_BYTES, 0) < _LONG else self._long_texts
+        is_short = size + scope.get(STORED_BYTES, 0) < _LONG
+        return self._short_texts if is_short else self._long_texts
 
     async def tokenize(self, request: Request, work: Callable[[], T]) -> T:
         """Run `work` on another thread, unless the client leaves before its turn."""

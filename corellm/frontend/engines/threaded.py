@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
@@ -12,6 +12,7 @@ from corellm.errors import EngineDeadError
 from corellm.frontend.engines.base import Checkers, Engine, T, run_into
 from corellm.frontend.engines.calls import Call
 from corellm.frontend.engines.in_process import InProcessEngine
+from corellm.frontend.job_line import JobLine
 from corellm.kernels.cpu import dismiss_helper_threads
 
 
@@ -21,8 +22,7 @@ class ThreadedEngine(Engine):
     def __init__(self, engine: InProcessEngine) -> None:
         self._engine, self.limits = engine, engine.limits
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        # Threads start as they are needed, so that slow calls hold up no others.
-        self._helpers = ThreadPoolExecutor(4096, "corellm-call")
+        self._helpers = JobLine(4096, "corellm-call")  # so many that slow calls hold up no others
         self._lock, self._has_stopped = threading.Lock(), False
         self._preparing: dict[int, NewRequest] = {}
         dismiss_helper_threads()
