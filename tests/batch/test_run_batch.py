@@ -196,6 +196,22 @@ def make_adapter(folder, seed):
     return LoRARequest(folder, seed, folder)
 
 
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        (['{"name": "a", "path": 5}'], "takes NAME=PATH"),
+        (['{"name": "a"'], "takes NAME=PATH"),
+        (['{"name": "a", "path": "b", "rank": "8"}'], "takes NAME=PATH"),
+        (["a"], "takes NAME=PATH"),
+        (["a=b", '{"name": "a", "path": "c"}'], "gives the name 'a' twice"),
+    ],
+)
+def test_a_bad_list_of_adapters_is_refused(batch, values, cause):
+    write([{"prompt": TEXTS[0], "lora": "a"}])
+    ran = batch(*RAW, "--adapter-column=lora", "--lora-modules", *values)
+    assert ran.status == 1 and f"--lora-modules {cause}" in ran.said
+
+
 def test_each_row_chooses_its_adapter_and_a_late_one_can_be_retried(batch, cpu_llm, started):
     adapters = [make_adapter("one", 1), make_adapter("two", 2), None]
     llm = cpu_llm(enable_lora=True)

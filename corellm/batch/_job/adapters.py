@@ -1,6 +1,5 @@
 """The LoRA adapters that a job's rows may name."""
 
-import json
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,18 +12,8 @@ if TYPE_CHECKING:
 
 def named_adapters(job: Job) -> dict[str, str]:
     """The paths in --lora-modules, by name."""
-    found = {}
-    for text in getattr(job.plugin_options.get("lora"), "lora_modules", None) or ():
-        name, _, path = text.partition("=")
-        if text.lstrip().startswith("{"):
-            given = json.loads(text)
-            name, path = given.get("name"), given.get("path")
-        if not name or not path:
-            raise ValueError(f'--lora-modules takes NAME=PATH or {{"name", "path"}}, got {text!r}.')
-        if name in found:
-            raise ValueError(f"--lora-modules gives the name {name!r} twice.")
-        found[name] = path
-    return found
+    options = job.plugin_options.get("lora")
+    return {module.name: module.path for module in options.modules()} if options else {}
 
 
 async def load_adapters(

@@ -1,7 +1,9 @@
 """The plugin's options and request field, and what becomes of them while it is off."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from corellm.plugins import PluginContext, RequestHandler, RequestView, option, request_field
 from corellm_lora._request import LoRARequest
@@ -33,12 +35,37 @@ class Options:
             )
 
 
+class Module(NamedTuple):
+    """One value of --lora-modules."""
+
+    name: str
+    path: str
+    base_model_name: str | None = None
+
+
+def _parse_module(text: str) -> Module:
+    with suppress(ValueError, TypeError):
+        is_json = text.lstrip().startswith("{")
+        module = Module(**json.loads(text)) if is_json else Module(*text.split("=", 1))
+        if module.name and module.path and all(isinstance(each, str | None) for each in module):
+            return module
+    raise ValueError(f'--lora-modules takes NAME=PATH or {{"name", "path"}}, got {text!r}.')
+
+
 @dataclass
 class ServerOptions:
     lora_modules: list[str] | None = option(None, "Adapters to serve as models, each NAME=PATH.")
     runtime_lora_dir: str | None = option(
         None, "Add routes that load and unload adapters, from under this folder only."
     )
+
+    def modules(self) -> list[Module]:
+        """The values of --lora-modules, for the server and for `run-batch`."""
+        found: dict[str, Module] = {}
+        for module in map(_parse_module, self.lora_modules or ()):
+            if found.setdefault(module.name, module) is not module:
+                raise ValueError(f"--lora-modules gives the name {module.name!r} twice.")
+        return [*found.values()]
 
 
 def _chat_template(adapter: Any, download: Any) -> Any:

@@ -1,6 +1,5 @@
 """Adapters under `corellm serve`: the flags that name them, and the routes that change the set."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,17 +21,8 @@ class LoadAdapter(UnloadAdapter):
     load_inplace: bool = False
 
 
-class Module(BaseModel):
-    """One value of --lora-modules."""
-
-    model_config = ConfigDict(extra="forbid")
-    name: str = Field(min_length=1)
-    path: str = Field(min_length=1)
-    base_model_name: str | None = None
-
-
 def add_routes(router: APIRouter, server: ServerContext) -> None:
-    served, modules = Served(server), [*map(_parse_module, server.options.lora_modules or ())]
+    served, modules = Served(server), server.options.modules()
     server.serve_models(served.models, check=served.check, describe=served.describe)
 
     async def load_modules() -> None:
@@ -58,17 +48,6 @@ def add_routes(router: APIRouter, server: ServerContext) -> None:
     async def unload_adapter(body: UnloadAdapter, request: Request) -> str:
         await served.unload(body.lora_name, server.caller(request).key_index)
         return f"Unloaded the adapter {body.lora_name!r}."
-
-
-def _parse_module(text: str) -> Module:
-    name, _, path = text.partition("=")
-    try:
-        is_json = text.lstrip().startswith("{")
-        return Module(**json.loads(text) if is_json else {"name": name, "path": path})
-    except ValueError:
-        raise ValueError(
-            f'--lora-modules takes NAME=PATH or {{"name", "path"}}, got {text!r}.'
-        ) from None
 
 
 def _inside(root: Path, given: str, owner: int) -> Entry:
