@@ -19,7 +19,7 @@ from corellm.core.scheduling.request import Plan, Request
 from corellm.core.scheduling.scheduler import Scheduler
 from corellm.core.step import StepResults
 from corellm.metrics import Counter as CounterMetric
-from corellm.metrics import Gauge, Histogram, Metric, _latency_histogram
+from corellm.metrics import Gauge, Histogram, Metric, _latency_histogram, _token_histogram
 from corellm.plugins.context import Services
 
 _TOTALS = "prompt_tokens generation_tokens prefix_cache_queries prefix_cache_hits num_preemptions"
@@ -55,6 +55,9 @@ class EngineCore:
     is_paused: bool = False
     _between_tokens: Histogram = field(
         default_factory=lambda: _latency_histogram("inter_token_latency")
+    )
+    _step_tokens: Histogram = field(
+        default_factory=lambda: _token_histogram("iteration_tokens_total", 20_000)
     )
     _in_flight: _InFlight | None = None
     _num_unloaded: int = 0  # the most weights that any rank lacks
@@ -172,6 +175,7 @@ class EngineCore:
         lengths = [len(request.token_ids) for request in plan.requests]
         updates = self.scheduler.commit(plan, results)
         self._count_tokens(plan.requests, lengths)
+        self._step_tokens.observe(int(plan.step.counts.sum()))
         return updates
 
     def _count_tokens(self, requests: list[Request], lengths_before: list[int]) -> None:
@@ -217,7 +221,7 @@ class EngineCore:
         yield Gauge("corellm:kv_cache_blocks_per_state", scheduler.cache.geometry.blocks_per_state)
         for name in _TOTALS.split():
             yield CounterMetric(f"corellm:{name}", scheduler.totals[name])
-        yield copy.deepcopy(self._between_tokens)
+        yield from copy.deepcopy([self._between_tokens, self._step_tokens])
         yield from scheduler.drafts.metrics()
         for phase, seconds in self.startup_seconds.items():
             yield Gauge("corellm:startup_seconds", seconds, labels={"phase": phase})

@@ -148,6 +148,7 @@ def test_metrics_count_what_happened(server):
     assert (grown["prompt_tokens_total"], grown["generation_tokens_total"]) == (3, 5)
     assert grown["time_to_first_token_seconds_count"] == 1
     assert grown["inter_token_latency_seconds_count"] == 4
+    assert [grown[f"iteration_tokens_total_{part}"] for part in ("count", "sum")] == [5, 3 + 4]
     for name in ("queue_time", "prefill_time", "decode_time", "time_per_output_token"):
         assert grown[f"request_{name}_seconds_count"] == 1
     parts = sum(grown[f"request_{p}_time_seconds_sum"] for p in ("queue", "prefill", "decode"))
