@@ -2,6 +2,7 @@
 
 import json
 import random
+from fractions import Fraction
 
 import jsonschema
 import pytest
@@ -165,6 +166,18 @@ def test_a_number_within_its_bounds_may_end(masks, bounds):
     compiled = masks(json=schema)
     for text in ["0.50", "-0.50", "1.50", "-1.50", "0", "0.0", "1", "1.0", "-1", "0.99", "99.9"]:
         assert compiled.allow(text) == is_valid(schema, json.loads(text)), text
+
+
+@pytest.mark.parametrize("bounds", [{}, {"minimum": -1, "maximum": 9.99}, {"exclusiveMinimum": 0}])
+@pytest.mark.parametrize(
+    "factor", ["0.25", "0.125", "0.025", "0.75", "2.54", "0.02", "0.04", "0.05", "0.15", "0.03"]
+)
+def test_a_multiple_needs_no_zeros_at_its_end(masks, factor, bounds):
+    compiled = masks(json={"type": "number", "multipleOf": float(factor)} | bounds, strict=True)
+    for places in range(len(factor) - 1):
+        for text in (f"{count / 10**places:.{places}f}" for count in range(-30, 260)):
+            is_multiple = Fraction(text) % Fraction(factor) == 0
+            assert compiled.allow(text) == (is_multiple and is_valid(bounds, float(text))), text
 
 
 def test_a_decimal_factor_is_exact(speaker):

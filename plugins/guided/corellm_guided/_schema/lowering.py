@@ -250,7 +250,7 @@ class _Lowering:
         if "integer" in types and node.keys() & _BY_TYPE["number"]:
             own |= self._number(node)
             if self._can.combines and "number" in types and types <= _NUMBER_OR_NULL:
-                further += ranges.respell(own)
+                further += ranges.respell(own) + ranges.split_factor(own, self._can.compiles)
         if "array" in types and node.keys() & _BY_TYPE["array"]:
             own |= self._array(node)
         if "object" in types and node.keys() & _BY_TYPE["object"]:

@@ -7,9 +7,11 @@ has written 0.50 would have to go on to another value, such as 0.501. This happe
 - the first digits of the outer bound, such as 99.9 under a maximum of 99.99.
 
 It also divides bounds by `multipleOf` in binary, and so may find no multiple in a narrow range.
+And under a factor such as 0.25 it takes 62.50, but not 62.5.
 """
 
 import math
+from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -38,6 +40,19 @@ def respell(number: dict[str, Any]) -> list[Any]:
         return []
     halves = [{"minimum": 0}, {"maximum": -_TINY}]
     return [{"anyOf": [*halves, *map(_only, starts)]}]
+
+
+def split_factor(number: dict[str, Any], compiles: Callable[[dict[str, Any]], bool]) -> list[Any]:
+    """As `respell`, with one factor for each count of decimal places: 0.25 or 0.5, for 0.25."""
+    factor = Fraction(str(number.get("multipleOf", 1)))
+    places = next(count for count in range(20) if 10**count % factor.denominator == 0)
+    digits = int(factor * 10**places)
+    if places < 2 or math.gcd(digits, 10) == 1 or 10 % digits == 0:
+        return []  # llguidance takes every length of these.
+    steps = dict.fromkeys(math.lcm(digits, 10**zeros) / 10**places for zeros in range(places))
+    own, *others = ({"multipleOf": step} for step in steps)
+    del number["multipleOf"]
+    return [{"anyOf": [own, *filter(compiles, others)]}]
 
 
 def _only(value: float) -> dict[str, float]:
