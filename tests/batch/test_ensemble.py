@@ -194,6 +194,12 @@ def pooled(start, request):
     process.kill()
 
 
+@pytest.mark.parametrize("written", ["", '{"transport_type": "zm'])
+def test_a_handle_waits_for_the_rest_of_the_actors_file(tmp_path, written):
+    (tmp_path / "slow.ckpt").write_text(written)
+    assert Inference("slow", "/no/model", ckpt_dir=tmp_path).create_handle(timeout=0.2) is None
+
+
 @pytest.mark.parametrize("pooled", [False, True], ids=["plain", "acknowledged"], indirect=True)
 def test_a_private_handle_admits_its_actor_and_no_stranger(pooled, tmp_path):
     async def run():

@@ -1,6 +1,7 @@
 """How a caller reaches an actor: through a file, or through a pipe that it owns."""
 
 import logging
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -39,12 +40,23 @@ class Public(PublicActor):
 
     def create_handle(self, timeout: float = 300) -> Any:
         """Wait for the actor to start and return a handle, or None after `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        while not self._is_file_whole():
+            if time.monotonic() >= deadline:
+                return None
+            time.sleep(0.1)
         if (handle := super().create_handle(timeout)) is not None:
             if self._key.mark not in self._file.read_text():
                 raise ValueError(f"The actor of {self._file} has another secret. {HOW_TO_SET}")
             lock(handle._conn, self._key)
             logging.getLogger(handle.identity).addFilter(is_trouble)
         return handle
+
+    def _is_file_whole(self) -> bool:
+        """The launcher makes the file before it writes the JSON, and would read it in between."""
+        with suppress(FileNotFoundError):
+            return self._file.read_text().endswith("}")
+        return False
 
     async def on_stop(self) -> None:
         with suppress(OSError):  # or the next actor of this name would get handles to this address
