@@ -18,7 +18,7 @@ from corellm.server.bodies import Generate
 from corellm.server.errors import ApiError, failure
 from corellm.server.logs import log_failure
 from corellm.server.request_ids import request_id
-from corellm.server.service import Job, Service
+from corellm.server.service import Job, Service, has_large_body
 
 MAX_SEQUENCES = 1024  # prompts times choices, in one request
 MAX_PROMPT_TOKENS = 2**22  # counted once for each choice
@@ -71,7 +71,7 @@ class Answer(Job):
     ) -> None:
         self._id = f"{self._id_prefix}-{self._body.request_id or request_id(scope)}"
         salt = Caller.of(scope).cache_salt(self._body.cache_salt)
-        self._threads = threads = self._service.threads_for(scope)
+        self._has_large_body, threads = has_large_body(scope), self._service.threads_for(scope)
         request = self._id, self._read_prompts(salt), self._params, self._keywords
         count = self._sequences // self._choices
         await generation.start(*request, self._window, threads, self._admit, count)

@@ -99,7 +99,7 @@ class _DialectAnswer(Answer):
 
     async def _run_through(self, work: Iterator[bytes], tokens: int) -> list[bytes]:
         """A reply's first and last events may repeat the request, so its size counts too."""
-        if tokens > LARGE or self._threads is not None:
+        if tokens > LARGE or self._has_large_body:
             return await off_the_loop(work, self._service.writer)
         return [*work]
 

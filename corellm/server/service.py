@@ -47,9 +47,7 @@ class Service:
 
     def threads_for(self, scope: Scope) -> Executor:
         """Large bodies take turns to be tokenized: each needs much time and memory."""
-        size = int(dict(scope["headers"]).get(b"content-length", _LONG))
-        is_short = size + scope.get(STORED_BYTES, 0) < _LONG
-        return self._short_texts if is_short else self._long_texts
+        return self._long_texts if has_large_body(scope) else self._short_texts
 
     async def tokenize(self, request: Request, work: Callable[[], T]) -> T:
         """Run `work` on another thread, unless the client leaves before its turn."""
@@ -89,6 +87,12 @@ class Service:
         """What the plugin that offers a model says of it."""
         source = self._source_of(model)
         return await source.describe(model) if source and source.describe else {}
+
+
+def has_large_body(scope: Scope) -> bool:
+    """A body that does not state its length counts as large."""
+    size = int(dict(scope["headers"]).get(b"content-length", _LONG))
+    return size + scope.get(STORED_BYTES, 0) >= _LONG
 
 
 def unavailable(model: str | None, cause: object) -> ApiError:

@@ -17,7 +17,7 @@ import pytest
 
 from corellm import SamplingParams, _spare_core
 from corellm.core.ranks.pickling import RequestPickler
-from corellm.server import completions, encoding
+from corellm.server import completions, dialects, encoding
 from corellm.text.tokenizer import Tokenizer
 from corellm_guided._allowance import LimitError, spend
 
@@ -115,6 +115,22 @@ def test_a_large_reply_is_built_off_the_loop_and_equals_a_small_ones(serve, monk
     monkeypatch.setattr("corellm.server.choice_answers.LARGE", 1000)
     assert ask(3) == on_the_loop
     assert threads == {True}
+
+
+@pytest.mark.parametrize("padding", [0, 2**17])
+def test_only_a_large_requests_events_wait_for_the_writer(serve, monkeypatch, padding):
+    server, threads, begin = serve(), [], dialects._DialectAnswer._begin
+
+    def watched(answer):
+        threads.append(threading.current_thread().name.startswith("corellm-large-replies"))
+        yield from begin(answer)
+
+    monkeypatch.setattr(dialects._DialectAnswer, "_begin", watched)
+    body = {"model": "m", "messages": HELLO, "max_tokens": 1}
+    assert (
+        server.send("/v1/messages", body | {"metadata": {"user_id": "u" * padding}}).status == 200
+    )
+    assert threads == [padding > 0]
 
 
 def test_pieces_of_any_value_make_its_json():
