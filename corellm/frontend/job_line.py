@@ -24,15 +24,15 @@ class JobLine(Executor):
     def __init__(self, most_threads: int | None, name: str) -> None:
         self._threads = ThreadPoolExecutor(most_threads, name)
         self._lock, self._waiting = threading.Lock(), deque[Callable[[], None]]()
-        self._server: object | None = None  # It stands for the thread that takes the next job.
+        self._worker: object | None = None  # It stands for the thread that takes the next job.
         self._taken, self._is_watched = 0, False
 
     def submit(self, work: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
         future = Future[T]()
         with self._lock:
-            if self._server is None:
-                self._threads.submit(self._serve, server := object())
-                self._server = server
+            if self._worker is None:
+                self._threads.submit(self._work, worker := object())
+                self._worker = worker
             elif not self._is_watched:
                 self._threads.submit(self._watch)
                 self._is_watched = True
@@ -45,13 +45,13 @@ class JobLine(Executor):
             self._spread()
         self._threads.shutdown(wait)
 
-    def _serve(self, server: object) -> None:
+    def _work(self, worker: object) -> None:
         while True:
             with self._lock:
-                if self._server is not server:
+                if self._worker is not worker:
                     return
                 if not self._waiting:
-                    self._server = None
+                    self._worker = None
                     return
                 job, self._taken = self._waiting.popleft(), self._taken + 1
             job()
@@ -71,10 +71,11 @@ class JobLine(Executor):
         while self._waiting:
             self._threads.submit(self._waiting[0])
             self._waiting.popleft()
-        self._server = None
+        self._worker = None
 
 
 def _run(future: Future[T], work: Callable[[], T]) -> None:
+    """Unlike `run_into`, this catches SystemExit too, which would end the line's only worker."""
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(work())

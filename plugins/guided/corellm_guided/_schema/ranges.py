@@ -43,7 +43,10 @@ def respell(number: dict[str, Any]) -> list[Any]:
 
 
 def split_factor(number: dict[str, Any], compiles: Callable[[dict[str, Any]], bool]) -> list[Any]:
-    """As `respell`, with one factor for each count of decimal places: 0.25 or 0.5, for 0.25."""
+    """Take `multipleOf` out of `number`, and return the schemas that must apply in its place.
+
+    They offer a factor for each count of decimal places. Beside 0.25 that adds 0.5, to allow 62.5.
+    """
     factor = Fraction(str(number.get("multipleOf", 1)))
     places = next(count for count in range(20) if 10**count % factor.denominator == 0)
     digits = int(factor * 10**places)
